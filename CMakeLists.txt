@@ -1,0 +1,54 @@
+cmake_minimum_required(VERSION 3.22)
+project(farcall VERSION 0.1.0 LANGUAGES CXX)
+
+option(FARCALL_PYTHON "Build the Python module" OFF)
+option(FARCALL_DEVELOPER "Build tests, benchmarks and the demo, with warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# The library looks for the compile worker beside itself.
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_INSTALL_RPATH "$ORIGIN")
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+include(third_party/dependencies.cmake)
+
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition
+                    $<$<BOOL:${FARCALL_DEVELOPER}>:-Werror>)
+
+# Each folder is one part: an object library whose headers are included as <farcall/FOLDER/...>.
+function(farcall_add_part name)
+  cmake_parse_arguments(PART "" "" "SOURCES;USES" ${ARGN})
+  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/farcall)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_BINARY_DIR}/include/farcall/${name} SYMBOLIC)
+  add_library(farcall_${name} OBJECT ${PART_SOURCES})
+  target_include_directories(farcall_${name} PUBLIC ${PROJECT_BINARY_DIR}/include)
+  target_link_libraries(farcall_${name} PUBLIC Threads::Threads ${CMAKE_DL_LIBS} ${PART_USES})
+endfunction()
+
+foreach(part core cuda jit rpc agent runtime tools)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt)
+    add_subdirectory(${part})
+  endif()
+endforeach()
+
+if(FARCALL_PYTHON)
+  add_subdirectory(python)
+endif()
+if(FARCALL_DEVELOPER)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

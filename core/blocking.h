@@ -1,0 +1,56 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "farcall/core/time.h"
+
+// What every wait in farcall has in common.
+namespace farcall::detail {
+
+// No wait sleeps longer than this between calls of check_interrupt().
+inline constexpr std::chrono::milliseconds kInterruptInterval{50};
+
+// Throws if the waiting thread should give up, which is how Ctrl-C ends a wait in Python. Call it
+// with no lock held.
+void check_interrupt();
+void set_interrupt_check(void (*check)());
+
+// A duty of this thread that others must take on while it waits. Duties nest, and end with their
+// scope.
+class ThreadDuty {
+ public:
+  ThreadDuty();
+  virtual ~ThreadDuty();
+  ThreadDuty(const ThreadDuty&) = delete;
+  ThreadDuty& operator=(const ThreadDuty&) = delete;
+
+  // Whether this thread is running a handler or a callback for the runtime.
+  static bool any();
+
+ private:
+  friend class BlockingScope;
+  virtual void suspend() = 0;
+  virtual void resume() {}
+
+  ThreadDuty* outer_;
+};
+
+// Suspends this thread's duties for the length of a wait.
+class BlockingScope {
+ public:
+  BlockingScope();
+  ~BlockingScope();
+  BlockingScope(const BlockingScope&) = delete;
+  BlockingScope& operator=(const BlockingScope&) = delete;
+
+ private:
+  ThreadDuty* duties_;
+};
+
+// Sleeps while `word` holds `expected`, until woken or `deadline`; it may also return for no
+// reason. The word may be in shared memory.
+void futex_wait(const std::atomic<uint32_t>& word, uint32_t expected, Deadline deadline);
+void futex_wake(const std::atomic<uint32_t>& word);
+
+}  // namespace farcall::detail

@@ -1,0 +1,255 @@
+#include "farcall/core/codec.h"
+
+#include <msgpack/null_visitor.hpp>
+#include <msgpack/pack.hpp>
+#include <msgpack/unpack.hpp>
+
+#include <cstring>
+#include <unordered_map>
+
+#include "farcall/core/error.h"
+
+namespace farcall::detail {
+namespace {
+
+// MessagePack extension types. A tuple and a pickle are arrays that begin with an empty marker.
+enum Extension : int8_t { kNoMarker, kTensorIndex, kTupleMarker, kPickleMarker };
+
+class Encoder {
+ public:
+  Encoder(std::string& bytes, std::vector<Tensor>& tensors) : sink_{bytes}, tensors_(tensors) {}
+
+  void add(const Value& value, size_t depth) {
+    switch (value.kind()) {
+      case Value::Kind::kNone:
+        packer_.pack_nil();
+        return;
+      case Value::Kind::kBool:
+        value.as_bool() ? packer_.pack_true() : packer_.pack_false();
+        return;
+      case Value::Kind::kInt:
+        packer_.pack_int64(value.as_int());
+        return;
+      case Value::Kind::kFloat:
+        return add_float(value.as_float());
+      case Value::Kind::kString:
+        packer_.pack_str(length(value.as_string().size()));
+        sink_.bytes += value.as_string();
+        return;
+      case Value::Kind::kBytes:
+        return add_binary(value.as_bytes().data);
+      case Value::Kind::kTensor:
+        return add_tensor(value.as_tensor());
+      case Value::Kind::kList:
+        return add_items(value.items(), kNoMarker, depth);
+      case Value::Kind::kTuple:
+        return add_items(value.items(), kTupleMarker, depth);
+      case Value::Kind::kDict:
+        return add_dict(value.as_dict(), depth);
+      case Value::Kind::kPickle:
+        begin_array(1 + value.as_pickle().tensors.size(), kPickleMarker, depth);
+        add_binary(value.as_pickle().data);
+        for (const Tensor& tensor : value.as_pickle().tensors) add_tensor(tensor);
+        return;
+      case Value::Kind::kForeign:
+        return add(value.as_foreign()->portable(), depth);
+    }
+  }
+
+  void add_items(const List& items, Extension marker, size_t depth) {
+    begin_array(items.size(), marker, depth);
+    for (const Value& item : items) add(item, depth + 1);
+  }
+
+ private:
+  struct Sink {
+    std::string& bytes;
+    void write(const char* data, size_t size) { bytes.append(data, size); }
+  };
+
+  static constexpr size_t kMaxScannedTensors = 128;
+
+  static uint32_t length(size_t size) {
+    if (size <= UINT32_MAX) return static_cast<uint32_t>(size);
+    throw Error(ErrorKind::kInvalidArgument,
+                "a string or a pickled object is over 4 GiB. Send data of that size as a tensor.");
+  }
+
+  static void check_depth(size_t depth) {
+    if (depth < kMaxNesting) return;
+    throw Error(ErrorKind::kInvalidArgument,
+                "a value nests more than " + std::to_string(kMaxNesting) + " levels deep");
+  }
+
+  // Not pack_double, which turns whole numbers into integers.
+  void add_float(double number) {
+    uint64_t bits = 0;
+    std::memcpy(&bits, &number, sizeof bits);
+    sink_.bytes += '\xcb';
+    for (int shift = 56; shift >= 0; shift -= 8) sink_.bytes += static_cast<char>(bits >> shift);
+  }
+
+  void add_binary(const std::string& data) {
+    packer_.pack_bin(length(data.size()));
+    sink_.bytes += data;
+  }
+
+  void begin_array(size_t size, Extension marker, size_t depth) {
+    check_depth(depth);
+    packer_.pack_array(length(size + (marker == kNoMarker ? 0 : 1)));
+    if (marker != kNoMarker) packer_.pack_ext(0, marker);
+  }
+
+  void add_dict(const Dict& dict, size_t depth) {
+    check_depth(depth);
+    packer_.pack_map(length(dict.size()));
+    for (const auto& [key, item] : dict) {
+      add(key, depth + 1);
+      add(item, depth + 1);
+    }
+  }
+
+  void add_tensor(const Tensor& tensor) {
+    const uint32_t index = length(index_of(tensor));
+    if (index == tensors_.size()) tensors_.push_back(tensor);
+    packer_.pack_ext(sizeof index, kTensorIndex);
+    sink_.write(reinterpret_cast<const char*>(&index), sizeof index);
+  }
+
+  size_t index_of(const Tensor& tensor) {
+    for (size_t i = 0; i < std::min(tensors_.size(), kMaxScannedTensors); ++i) {
+      if (&tensors_[i].impl() == &tensor.impl()) return i;
+    }
+    if (tensors_.size() < kMaxScannedTensors) return tensors_.size();
+    return later_tensors_.try_emplace(&tensor.impl(), tensors_.size()).first->second;
+  }
+
+  Sink sink_;
+  msgpack::packer<Sink> packer_{sink_};
+  std::vector<Tensor>& tensors_;
+  std::unordered_map<const TensorImpl*, size_t> later_tensors_;
+};
+
+// A msgpack visitor. Returning false stops the parse.
+class Decoder : public msgpack::null_visitor {
+ public:
+  Decoder(size_t size, const std::vector<Tensor>& tensors) : unclaimed_(size), tensors_(tensors) {}
+
+  // The outermost array is handed over as it is if `as_list`, and otherwise as a list's one item.
+  List run(std::string_view bytes, bool as_list) {
+    as_list_ = as_list;
+    size_t offset = 0;
+    if (!msgpack::parse(bytes.data(), bytes.size(), offset, *this) || offset != bytes.size()) {
+      throw Error(ErrorKind::kFailed, "a message holds a malformed value");
+    }
+    return std::move(current_.items);
+  }
+
+  bool visit_nil() { return add({}); }
+  bool visit_boolean(bool value) { return add(value); }
+  bool visit_positive_integer(uint64_t value) { return value <= INT64_MAX && add(value); }
+  bool visit_negative_integer(int64_t value) { return add(value); }
+  bool visit_float32(float value) { return add(value); }
+  bool visit_float64(double value) { return add(value); }
+  bool visit_str(const char* data, uint32_t size) { return add(std::string_view(data, size)); }
+  bool visit_bin(const char* data, uint32_t size) {
+    return add(Bytes{std::string(std::string_view(data, size))});
+  }
+
+  bool visit_ext(const char* data, uint32_t size) {
+    uint32_t index = 0;
+    if (size == 1 + sizeof index && data[0] == kTensorIndex) {
+      std::memcpy(&index, data + 1, sizeof index);
+      return index < tensors_.size() && add(tensors_[index]);
+    }
+    if (size != 1 || (data[0] != kTupleMarker && data[0] != kPickleMarker)) return false;
+    if (!current_.is_array || !current_.items.empty() || current_.marker != kNoMarker) return false;
+    current_.marker = static_cast<Extension>(data[0]);
+    return true;
+  }
+
+  bool start_array(uint32_t size) { return open(size, true); }
+  bool start_map(uint32_t size) { return open(size_t{2} * size, false); }
+
+  bool end_array() {
+    if (as_list_ && depth_ == 1) return current_.marker == kNoMarker;
+    Container array = close();
+    if (array.marker == kNoMarker) return add(std::move(array.items));
+    if (array.marker == kTupleMarker) return add(Tuple{std::move(array.items)});
+    if (array.items.empty()) return false;
+    Pickle pickle{array.items[0].as_bytes().data, {}};
+    for (size_t i = 1; i < array.items.size(); ++i) {
+      pickle.tensors.push_back(array.items[i].as_tensor());
+    }
+    return add(std::move(pickle));
+  }
+
+  bool end_map() {
+    List items = close().items;
+    Dict dict;
+    dict.reserve(items.size() / 2);
+    for (size_t i = 0; i + 1 < items.size(); i += 2) {
+      dict.emplace_back(std::move(items[i]), std::move(items[i + 1]));
+    }
+    return add(std::move(dict));
+  }
+
+ private:
+  struct Container {
+    List items;
+    bool is_array = false;
+    Extension marker = kNoMarker;
+  };
+
+  bool add(Value value) {
+    if (as_list_ && depth_ == 0) return false;
+    current_.items.push_back(std::move(value));
+    return true;
+  }
+
+  bool open(size_t size, bool is_array) {
+    // Each item takes at least a byte, which bounds what a false length can make us reserve.
+    if (size > unclaimed_ || depth_ == kMaxNesting) return false;
+    unclaimed_ -= size;
+    if (depth_++ > 0) outer_.push_back(std::move(current_));
+    current_ = {{}, is_array};
+    current_.items.reserve(size);
+    return true;
+  }
+
+  Container close() {
+    Container closed = std::exchange(current_, {});
+    if (--depth_ > 0) {
+      current_ = std::move(outer_.back());
+      outer_.pop_back();
+    }
+    return closed;
+  }
+
+  size_t unclaimed_;
+  const std::vector<Tensor>& tensors_;
+  bool as_list_ = false;
+  size_t depth_ = 0;
+  Container current_;
+  std::vector<Container> outer_;
+};
+
+}  // namespace
+
+void encode_value(const Value& value, std::string& bytes, std::vector<Tensor>& tensors) {
+  Encoder(bytes, tensors).add(value, 0);
+}
+
+void encode_list(const List& items, std::string& bytes, std::vector<Tensor>& tensors) {
+  Encoder(bytes, tensors).add_items(items, kNoMarker, 0);
+}
+
+Value decode_value(std::string_view bytes, const std::vector<Tensor>& tensors) {
+  return std::move(Decoder(bytes.size(), tensors).run(bytes, false).at(0));
+}
+
+List decode_list(std::string_view bytes, const std::vector<Tensor>& tensors) {
+  return Decoder(bytes.size(), tensors).run(bytes, true);
+}
+
+}  // namespace farcall::detail

@@ -1,0 +1,33 @@
+#include "farcall/core/device.h"
+
+namespace farcall {
+namespace {
+
+thread_local std::vector<Stream> guarded;
+
+}  // namespace
+
+std::string to_string(Device device) {
+  return device.is_cpu() ? "cpu" : "cuda:" + std::to_string(device.index());
+}
+
+Stream current_stream(Device device) {
+  for (size_t i = guarded.size(); i-- > 0;) {
+    if (guarded[i].device == device) return guarded[i];
+  }
+  return {device, nullptr};
+}
+
+StreamGuard::StreamGuard(Stream stream) : count_(1) { guarded.push_back(stream); }
+
+StreamGuard::StreamGuard(const std::vector<Stream>& streams) : count_(streams.size()) {
+  if (count_ != 0) guarded.insert(guarded.end(), streams.begin(), streams.end());
+}
+
+StreamGuard::~StreamGuard() {
+  if (count_ != 0) guarded.resize(guarded.size() - count_);
+}
+
+const std::vector<Stream>& detail::guarded_streams() { return guarded; }
+
+}  // namespace farcall

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "farcall/core/device.h"
+
+namespace farcall::detail {
+
+class Storage;
+
+// A point in a stream's work. Usable from any thread. It may be destroyed before it has passed.
+class Event {
+ public:
+  virtual ~Event() = default;
+
+  // Whether the work before it has finished. Never blocks. Throws if the device has failed.
+  virtual bool passed() const = 0;
+
+  // Holds back the work given to `stream` from now on until this event has passed.
+  virtual void block(Stream stream) const = 0;
+};
+
+// What the runtime needs of a kind of accelerator. Usable from any thread. No method waits for
+// device work, and each throws an Error that names the cause.
+class DeviceBackend {
+ public:
+  virtual ~DeviceBackend() = default;
+
+  // Zero where there is no driver. Makes no context.
+  virtual int device_count() = 0;
+
+  // Where a tensor lands when no device map says otherwise. Makes no context.
+  virtual Device current_device() = 0;
+
+  // One of a fixed set of streams, taken in turn, none of which waits for the default stream.
+  virtual Stream pool_stream(Device device) = 0;
+
+  virtual std::shared_ptr<Event> record(Stream stream) = 0;
+
+  // Device memory that `stream` may use at once, and other streams after waiting for it.
+  virtual std::shared_ptr<Storage> allocate(Stream stream, size_t bytes) = 0;
+
+  // Host memory that `device` can copy to and from while the host goes on.
+  virtual std::shared_ptr<Storage> allocate_pinned(Device device, size_t bytes) = 0;
+
+  // Enqueues a copy between any two of pinned and device memory.
+  virtual void copy(Stream stream, void* to, const void* from, size_t bytes) = 0;
+};
+
+// The process's backend, which is never destroyed. Throws if none was set.
+DeviceBackend& device_backend();
+void set_device_backend(DeviceBackend& backend);
+
+// Runs `action` once `events` have all passed, on a thread that serves the whole process, so it
+// must not block. Its argument is null, or the failure of a device.
+void when_passed(std::vector<std::shared_ptr<Event>> events,
+                 std::function<void(const std::exception* failure)> action);
+
+}  // namespace farcall::detail

@@ -1,0 +1,137 @@
+#include "farcall/core/executor.h"
+
+#include <utility>
+
+#include "farcall/core/blocking.h"
+#include "farcall/core/error.h"
+#include "farcall/core/log.h"
+#include "farcall/core/process.h"
+
+namespace farcall::detail {
+namespace {
+
+constexpr std::chrono::seconds kIdleThreadLifetime{60};
+
+void run_logged(const Task& task) {
+  try {
+    task();
+  } catch (...) {
+    log_warning(std::string("a background task failed: ") + current_error().what());
+  }
+}
+
+}  // namespace
+
+class Executor::RunningTask final : public ThreadDuty {
+ public:
+  explicit RunningTask(Executor& executor) : executor_(executor) {}
+
+ private:
+  void suspend() override {
+    const std::lock_guard lock(executor_.mutex_);
+    --executor_.running_;
+    ++executor_.waiting_;
+    executor_.summon_threads();
+  }
+
+  // This may pass the limit for a while. Waiting for a turn here could deadlock on the task's
+  // locks.
+  void resume() override {
+    const std::lock_guard lock(executor_.mutex_);
+    ++executor_.running_;
+    --executor_.waiting_;
+  }
+
+  Executor& executor_;
+};
+
+void Executor::post(Task task) {
+  const std::lock_guard lock(mutex_);
+  queue_.push_back(std::move(task));
+  summon_threads();
+}
+
+void Executor::run_or_post(Task task) {
+  std::unique_lock lock(mutex_);
+  if (running_ < max_running_ && queue_.empty()) {
+    ++running_;
+    lock.unlock();
+    run_counted(std::move(task));
+    lock.lock();
+    --running_;
+  } else {
+    queue_.push_back(std::move(task));
+  }
+  summon_threads();
+}
+
+void Executor::spawn(Task task) {
+  const std::lock_guard lock(mutex_);
+  spawned_.push_back(std::move(task));
+  summon_threads();
+}
+
+size_t Executor::unfinished() const {
+  const std::lock_guard lock(mutex_);
+  return queue_.size() + running_ + waiting_;
+}
+
+void Executor::stop(Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  work_arrived_.notify_all();
+  thread_ended_.wait_until(lock, deadline, [&] { return threads_ == 0; });
+}
+
+// By value, so that what the task holds is dropped here, with no lock held.
+void Executor::run_counted(Task task) {
+  const RunningTask running(*this);
+  run_logged(std::exchange(task, nullptr));
+}
+
+size_t Executor::startable() const {
+  return spawned_.size() + std::min<size_t>(queue_.size(), std::max(0, max_running_ - running_));
+}
+
+void Executor::summon_threads() {
+  const size_t wanted = startable();
+  if (wanted == 0) return;
+  work_arrived_.notify_one();
+  try {
+    for (; free_threads_ < wanted; ++free_threads_, ++threads_) {
+      start_thread("farcall-worker", [self = shared_from_this()] { self->work(); });
+    }
+  } catch (const std::system_error& error) {
+    log_warning(std::string("calls wait, because no further thread can start: ") + error.what());
+  }
+}
+
+void Executor::work() {
+  std::unique_lock lock(mutex_);
+  while (work_arrived_.wait_for(lock, kIdleThreadLifetime, [&] {
+    return stopping_ || startable() != 0;
+  }) && startable() != 0) {
+    const bool counted = spawned_.empty();
+    std::deque<Task>& source = counted ? queue_ : spawned_;
+    Task task = std::move(source.front());
+    source.pop_front();
+    --free_threads_;
+    running_ += counted ? 1 : 0;
+    if (startable() != 0) work_arrived_.notify_one();
+    lock.unlock();
+    if (counted) {
+      run_counted(std::move(task));
+    } else {
+      run_logged(std::exchange(task, nullptr));
+    }
+    lock.lock();
+    running_ -= counted ? 1 : 0;
+    ++free_threads_;
+    summon_threads();
+  }
+  --free_threads_;
+  --threads_;
+  thread_ended_.notify_all();
+}
+
+}  // namespace farcall::detail

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <utility>
+
+namespace farcall::detail {
+
+// Owns a file descriptor. A forked child finds it replaced by /dev/null, so that it can neither
+// disturb a link nor keep one open after its parent's death.
+class Fd {
+ public:
+  Fd() = default;
+  explicit Fd(int fd);  // A negative number gives an empty Fd, and leaves errno as it is.
+  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Fd& operator=(Fd&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Fd() { reset(); }
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+  void reset();
+
+ private:
+  int fd_ = -1;
+};
+
+}  // namespace farcall::detail

@@ -1,0 +1,141 @@
+#include "farcall/core/future.h"
+
+#include "farcall/core/future_state.h"
+
+namespace farcall {
+namespace {
+
+using detail::FutureState;
+
+template <class Outcome>
+bool complete(FutureState& state, Outcome outcome) {
+  const FutureState::Settled settled = state.settle(std::move(outcome));
+  if (settled == FutureState::Settled::kCallbacksDue) state.run_callbacks();
+  return settled != FutureState::Settled::kTooLate;
+}
+
+template <class Outcome>
+Future completed(Outcome outcome) {
+  auto state = std::make_shared<FutureState>();
+  complete(*state, std::move(outcome));
+  return Future(std::move(state));
+}
+
+[[noreturn]] void throw_complete_already() {
+  throw Error(ErrorKind::kInvalidArgument,
+              "this future is complete already, and can be completed only once");
+}
+
+}  // namespace
+
+Future Future::ready(Value value) { return completed(std::move(value)); }
+Future Future::failed(Error error) { return completed(std::move(error)); }
+
+bool Future::done() const {
+  if (state_->done()) return true;
+  if (state_->generation_ != detail::fork_generation()) return false;
+  if (const auto source = state_->source_.lock()) source->poll();
+  return state_->done();
+}
+
+Value Future::wait() const {
+  wait_until(kNever);
+  return value();
+}
+
+bool Future::wait_for(Duration duration) const {
+  return duration > Duration::zero() ? wait_until(detail::deadline_after(duration)) : done();
+}
+
+bool Future::wait_until(Deadline deadline) const { return state_->wait_until(deadline); }
+
+Value Future::value() const {
+  if (!done()) {
+    throw Error(ErrorKind::kInvalidArgument,
+                "this future is not complete yet: call wait() instead");
+  }
+  if (state_->error_) {
+    state_->mark_read();
+    throw Error(*state_->error_);
+  }
+  state_->events_.block_current_streams();
+  return state_->value_;
+}
+
+std::optional<Error> Future::error() const {
+  wait_until(kNever);
+  state_->mark_read();
+  return state_->error_;
+}
+
+bool Future::cancel() const {
+  if (state_->generation_ != detail::fork_generation()) return false;
+  const auto settled = state_->settle(Error(ErrorKind::kCancelled, "the call was cancelled"));
+  if (settled == FutureState::Settled::kTooLate) return false;
+  if (const auto source = state_->source_.lock()) source->abandon(state_->ticket_);
+  if (settled == FutureState::Settled::kCallbacksDue) state_->run_callbacks();
+  return true;
+}
+
+void Future::add_callback(Callback callback) const { state_->add_callback(std::move(callback)); }
+
+Future Future::then_value(std::function<Value(const Future&)> callback) const {
+  Promise child;
+  Future result = child.future();
+  add_callback([child = std::move(child), callback = std::move(callback)](const Future& done) {
+    try {
+      child.try_set_value(callback(done));
+    } catch (...) {
+      child.try_set_error(detail::current_error());
+    }
+  });
+  return result;
+}
+
+Future Future::then_future(std::function<Future(const Future&)> callback) const {
+  Promise child;
+  Future result = child.future();
+  add_callback([child = std::move(child), callback = std::move(callback)](const Future& done) {
+    try {
+      callback(done).add_callback([child](const Future& inner) {
+        if (auto error = inner.error()) {
+          child.try_set_error(std::move(*error));
+        } else {
+          child.try_set_value(inner.value());
+        }
+      });
+    } catch (...) {
+      child.try_set_error(detail::current_error());
+    }
+  });
+  return result;
+}
+
+Promise::Promise() : state_(std::make_shared<FutureState>()) { ++state_->promises_; }
+
+Promise::Promise(const Promise& other) : state_(other.state_) { ++state_->promises_; }
+
+Promise& Promise::operator=(Promise other) noexcept {
+  state_.swap(other.state_);
+  return *this;
+}
+
+Promise::~Promise() {
+  if (!state_ || --state_->promises_ != 0 || state_->done()) return;
+  if (state_->generation_ != detail::fork_generation()) return;
+  state_->mark_read();  // Dropping a promise that nobody waits for is no fault.
+  try_set_error(Error(ErrorKind::kFailed, "the future was dropped by whatever was to complete it"));
+}
+
+void Promise::set_value(Value value) const {
+  if (!try_set_value(std::move(value))) throw_complete_already();
+}
+
+void Promise::set_error(Error error) const {
+  if (!try_set_error(std::move(error))) throw_complete_already();
+}
+
+bool Promise::try_set_value(Value value) const { return complete(*state_, std::move(value)); }
+bool Promise::try_set_error(Error error) const { return complete(*state_, std::move(error)); }
+
+}  // namespace farcall

@@ -1,0 +1,140 @@
+#include "farcall/core/future_state.h"
+
+#include <deque>
+
+#include "farcall/core/blocking.h"
+#include "farcall/core/log.h"
+
+namespace farcall::detail {
+namespace {
+
+// A callback that completes a future runs that one's callbacks inside itself. Past this depth they
+// are postponed until the stack has unwound, so that a chain of any length fits.
+constexpr int kMaxCallbackDepth = 16;
+thread_local int callback_depth = 0;
+thread_local std::deque<std::shared_ptr<FutureState>> postponed;
+
+}  // namespace
+
+FutureState::~FutureState() {
+  if (error_ && !read_ && error_->kind() != ErrorKind::kCancelled) {
+    log_warning(std::string("nobody read the error of a future: ") + error_->what());
+  }
+}
+
+template <class Store>
+FutureState::Settled FutureState::settle_with(Store store) {
+  std::unique_lock lock(mutex_);
+  if (done()) return Settled::kTooLate;
+  store();
+  const bool due = callbacks_due_ = !callbacks_.empty();
+  const uint32_t before = status_.exchange(kComplete);
+  lock.unlock();
+  if (before == kPendingWithSleepers) futex_wake(status_);
+  return due ? Settled::kCallbacksDue : Settled::kDone;
+}
+
+FutureState::Settled FutureState::settle(Value value) {
+  ValueEvents events;
+  try {
+    events = ValueEvents(value);
+  } catch (const Error& error) {
+    return settle(error);
+  }
+  return settle_with([&] {
+    value_ = std::move(value);
+    events_ = std::move(events);
+  });
+}
+
+FutureState::Settled FutureState::settle(Error error) {
+  return settle_with([&] { error_ = std::move(error); });
+}
+
+bool FutureState::wait_until(Deadline deadline) {
+  if (done()) return true;
+  if (generation_ != fork_generation()) {
+    throw Error(ErrorKind::kInvalidArgument,
+                "this future belongs to the process that this one was forked from, and will never "
+                "complete here. Wait for it before forking.");
+  }
+  run_postponed_callbacks();  // One of them may be what completes this future.
+  const BlockingScope blocking;
+  while (true) {
+    const Deadline pause = std::min(deadline, Clock::now() + kInterruptInterval);
+    if (const auto source = source_.lock()) source->drive(*this, ticket_, pause);
+    while (!done() && Clock::now() < pause) {
+      uint32_t pending = kPending;
+      status_.compare_exchange_strong(pending, kPendingWithSleepers);
+      futex_wait(status_, kPendingWithSleepers, pause);
+    }
+    if (done() || pause == deadline) return done();
+    check_interrupt();
+  }
+}
+
+void FutureState::add_callback(Future::Callback callback) {
+  std::unique_lock lock(mutex_);
+  if (done() && !callbacks_due_ && callback_depth < kMaxCallbackDepth) {
+    // The one shortcut for a complete future.
+    lock.unlock();
+    invoke(callback);
+    if (callback_depth == 0) run_postponed_callbacks();
+    return;
+  }
+  callbacks_.push_back(std::move(callback));
+  if (!done()) {
+    lock.unlock();
+    if (const auto source = source_.lock()) source->expedite(ticket_);
+  } else if (!std::exchange(callbacks_due_, true)) {
+    postponed.push_back(shared_from_this());
+  }
+}
+
+void FutureState::run_callbacks() {
+  if (callback_depth >= kMaxCallbackDepth) {
+    postponed.push_back(shared_from_this());
+    return;
+  }
+  drain_callbacks();
+  if (callback_depth == 0) run_postponed_callbacks();
+}
+
+void FutureState::run_postponed_callbacks() {
+  while (!postponed.empty()) {
+    const std::shared_ptr<FutureState> state = std::move(postponed.front());
+    postponed.pop_front();
+    state->drain_callbacks();
+  }
+}
+
+void FutureState::drain_callbacks() {
+  while (true) {
+    std::vector<Future::Callback> callbacks;
+    {
+      const std::lock_guard lock(mutex_);
+      callbacks.swap(callbacks_);
+      callbacks_due_ = !callbacks.empty();
+    }
+    if (callbacks.empty()) return;
+    for (const Future::Callback& callback : callbacks) invoke(callback);
+    // Dropping a callback can drop a promise, which completes a future just as calling it can.
+    ++callback_depth;
+    callbacks.clear();
+    --callback_depth;
+  }
+}
+
+void FutureState::invoke(const Future::Callback& callback) {
+  ++callback_depth;
+  try {
+    const StreamGuard streams(events_.pool_streams());
+    events_.block_current_streams();
+    callback(Future(shared_from_this()));
+  } catch (...) {
+    log_warning(std::string("a future's callback failed: ") + current_error().what());
+  }
+  --callback_depth;
+}
+
+}  // namespace farcall::detail

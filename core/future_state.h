@@ -1,0 +1,86 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "farcall/core/future.h"
+#include "farcall/core/process.h"
+#include "farcall/core/value_events.h"
+
+namespace farcall::detail {
+
+// What will complete a future, for a future whose consumers can help it along. `ticket` tells the
+// source which of its futures is meant. Called from any thread, with no lock held.
+class FutureSource {
+ public:
+  virtual ~FutureSource() = default;
+
+  // Lends this thread until `state` is complete or `deadline`. It may return sooner, but only after
+  // making sure that the future completes with no further help.
+  virtual void drive(const FutureState& state, uint64_t ticket, Deadline deadline) = 0;
+
+  // Does what can be done without waiting.
+  virtual void poll() = 0;
+
+  // A callback is waiting, so no thread may ever come to drive().
+  virtual void expedite(uint64_t ticket) = 0;
+
+  // The future was cancelled.
+  virtual void abandon(uint64_t ticket) = 0;
+};
+
+// What a Future and its Promise share. Usable from any thread.
+class FutureState : public std::enable_shared_from_this<FutureState> {
+ public:
+  enum class Settled : uint8_t { kTooLate, kDone, kCallbacksDue };
+
+  FutureState() = default;
+  FutureState(std::weak_ptr<FutureSource> source, uint64_t ticket)
+      : source_(std::move(source)), ticket_(ticket) {}
+  ~FutureState();
+
+  // Completes the future and wakes its waiters. On kCallbacksDue the caller must see to it that
+  // run_callbacks() is called, on a thread of its choice.
+  [[nodiscard]] Settled settle(Value value);
+  [[nodiscard]] Settled settle(Error error);
+  void run_callbacks();
+
+  bool done() const { return status_.load() == kComplete; }
+
+  // The outcome of a complete future, with no wait for its events: to look at, never to use.
+  const Value& peek_value() const { return value_; }
+  const std::optional<Error>& peek_error() const { return error_; }
+  const ValueEvents& events() const { return events_; }
+
+  // Keeps an error that nobody reads out of the log.
+  void mark_read() { read_.store(true, std::memory_order_relaxed); }
+
+ private:
+  friend class farcall::Future;
+  friend class farcall::Promise;
+  enum Status : uint32_t { kPending, kPendingWithSleepers, kComplete };
+
+  template <class Store>
+  Settled settle_with(Store store);
+  bool wait_until(Deadline deadline);
+  void add_callback(Future::Callback callback);
+  void invoke(const Future::Callback& callback);
+  void drain_callbacks();
+  static void run_postponed_callbacks();
+
+  const std::weak_ptr<FutureSource> source_;
+  const uint64_t ticket_ = 0;
+  const uint32_t generation_ = fork_generation();
+  std::atomic<uint32_t> status_{kPending};
+  std::atomic<uint32_t> promises_{0};
+  std::atomic<bool> read_{false};
+
+  std::mutex mutex_;  // Guards all below until the future is complete, and callbacks_ always.
+  Value value_;
+  std::optional<Error> error_;
+  ValueEvents events_;
+  std::vector<Future::Callback> callbacks_;
+  bool callbacks_due_ = false;  // Until they have run, a new callback queues behind them.
+};
+
+}  // namespace farcall::detail

@@ -1,0 +1,102 @@
+#include "farcall/core/host_memory.h"
+
+#include <sys/mman.h>
+
+#include <bit>
+#include <cstdlib>
+#include <deque>
+#include <string>
+
+#include "farcall/core/error.h"
+#include "farcall/core/process.h"
+
+namespace farcall::detail {
+namespace {
+
+constexpr size_t kAlignment = 64;
+constexpr size_t kMinPooledBytes = size_t{64} << 10;
+constexpr size_t kMaxIdleBytes = size_t{1} << 30;
+constexpr size_t kMaxIdleBlocks = 256;
+
+// Eight sizes for each power of two, so that similar tensors share blocks.
+size_t block_bytes(size_t bytes) {
+  const size_t step = std::bit_floor(bytes) / 8;
+  return (bytes + step - 1) / step * step;
+}
+
+class BlockPool {
+ public:
+  void* take(size_t bytes) {
+    {
+      const std::lock_guard lock(mutex_);
+      // The newest block is the likeliest to be in a cache.
+      for (auto block = idle_.rbegin(); block != idle_.rend(); ++block) {
+        if (block->bytes != bytes) continue;
+        void* data = block->data;
+        idle_bytes_ -= bytes;
+        idle_.erase(std::next(block).base());
+        return data;
+      }
+    }
+    void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (data == MAP_FAILED) throw errno_error("allocating " + std::to_string(bytes) + " bytes");
+    madvise(data, bytes, MADV_HUGEPAGE);
+    return data;
+  }
+
+  void give(void* data, size_t bytes) {
+    std::unique_lock lock(mutex_);
+    idle_.push_back({data, bytes, epoch_});
+    idle_bytes_ += bytes;
+    while (idle_bytes_ > kMaxIdleBytes || idle_.size() > kMaxIdleBlocks) drop_oldest(lock);
+  }
+
+  void trim() {
+    std::unique_lock lock(mutex_);
+    while (!idle_.empty() && idle_.front().epoch != epoch_) drop_oldest(lock);
+    ++epoch_;
+  }
+
+ private:
+  struct Block {
+    void* data;
+    size_t bytes;
+    uint64_t epoch;
+  };
+
+  void drop_oldest(std::unique_lock<std::mutex>& lock) {
+    const Block block = idle_.front();
+    idle_.pop_front();
+    idle_bytes_ -= block.bytes;
+    lock.unlock();
+    munmap(block.data, block.bytes);
+    lock.lock();
+  }
+
+  std::mutex mutex_;  // Guards all below.
+  std::deque<Block> idle_;
+  size_t idle_bytes_ = 0;
+  uint64_t epoch_ = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<Storage> allocate_host(size_t bytes) {
+  if (bytes >= kMinPooledBytes) {
+    const size_t rounded = block_bytes(bytes);
+    void* data = per_process<BlockPool>().take(rounded);
+    return std::make_shared<Storage>(
+        data, [data, rounded] { per_process<BlockPool>().give(data, rounded); });
+  }
+  // Aligned by hand: glibc's aligned_alloc bypasses its per-thread cache.
+  size_t room = bytes + kAlignment;
+  void* block = std::malloc(room);
+  if (block == nullptr) throw std::bad_alloc();
+  void* data = block;
+  std::align(kAlignment, bytes, data, room);
+  return std::make_shared<Storage>(data, [block] { std::free(block); });
+}
+
+void trim_host_memory() { per_process<BlockPool>().trim(); }
+
+}  // namespace farcall::detail
