@@ -1,0 +1,77 @@
+#pragma once
+
+#include <limits>
+#include <optional>
+#include <type_traits>
+#include <vector>
+
+#include "farcall/core/error.h"
+#include "farcall/core/value.h"
+
+// Between Values and the types in a builtin's signature.
+namespace farcall::detail {
+
+template <class T>
+inline constexpr bool kIsVector = false;
+template <class T>
+inline constexpr bool kIsVector<std::vector<T>> = true;
+
+template <class T>
+inline constexpr bool kIsOptional = false;
+template <class T>
+inline constexpr bool kIsOptional<std::optional<T>> = true;
+
+// A reference into `value` where it can be. Throws kInvalidArgument if it is no T.
+template <class T>
+decltype(auto) from_value(const Value& value) {
+  if constexpr (std::is_same_v<T, Value>) {
+    return value;
+  } else if constexpr (std::is_same_v<T, bool>) {
+    return value.as_bool();
+  } else if constexpr (std::is_integral_v<T>) {
+    if (std::in_range<T>(value.as_int())) return static_cast<T>(value.as_int());
+    throw Error(ErrorKind::kInvalidArgument,
+                "expected an int from " + std::to_string(std::numeric_limits<T>::min()) + " to " +
+                    std::to_string(std::numeric_limits<T>::max()) + ", but got " +
+                    std::to_string(value.as_int()));
+  } else if constexpr (std::is_floating_point_v<T>) {
+    return static_cast<T>(value.as_float());
+  } else if constexpr (std::is_same_v<T, std::string> || std::is_same_v<T, std::string_view>) {
+    return value.as_string();
+  } else if constexpr (std::is_same_v<T, Bytes>) {
+    return value.as_bytes();
+  } else if constexpr (std::is_same_v<T, Tensor>) {
+    return value.as_tensor();
+  } else if constexpr (std::is_same_v<T, Dict>) {
+    return value.as_dict();
+  } else if constexpr (std::is_same_v<T, List>) {
+    return value.items();
+  } else if constexpr (kIsOptional<T>) {
+    return value.is_none() ? T() : T(from_value<typename T::value_type>(value));
+  } else {
+    static_assert(kIsVector<T>, "a builtin cannot have a parameter of this type");
+    T items;
+    items.reserve(value.items().size());
+    for (const Value& item : value.items()) {
+      items.push_back(from_value<typename T::value_type>(item));
+    }
+    return items;
+  }
+}
+
+template <class T>
+Value to_value(T value) {
+  if constexpr (std::is_convertible_v<T, Value>) {
+    return value;
+  } else if constexpr (kIsOptional<T>) {
+    return value ? to_value(std::move(*value)) : Value();
+  } else {
+    static_assert(kIsVector<T>, "a builtin cannot return this type");
+    List items;
+    items.reserve(value.size());
+    for (auto&& item : value) items.push_back(to_value<typename T::value_type>(std::move(item)));
+    return items;
+  }
+}
+
+}  // namespace farcall::detail

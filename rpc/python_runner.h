@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string_view>
+
+#include "farcall/core/future.h"
+#include "farcall/rpc/target.h"
+
+namespace farcall::detail {
+
+// Runs the calls whose target is a Python callable. Called from any thread, with the call's streams
+// current and current_call() set.
+class PythonRunner {
+ public:
+  virtual ~PythonRunner() = default;
+
+  // `name` is the target's, which means nothing to the runtime. A result that is to be kept should
+  // be the live object; one for a reply is best made portable at once, while the GIL is held anyway.
+  // Throwing is as good as a failed future.
+  virtual Future run(std::string_view name, const List& args, const Dict& kwargs,
+                     Delivery delivery) = 0;
+};
+
+// Serves every worker in this process, and must never be destroyed.
+void set_python_runner(PythonRunner& runner);
+
+}  // namespace farcall::detail

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+
+#include "farcall/core/future.h"
+#include "farcall/jit/script_function.h"
+#include "farcall/rpc/target.h"
+
+namespace farcall {
+
+using ScriptStats = detail::jit::ScriptStats;
+
+// A function in the script language: the target of a call, or a function to run here. It answers at
+// once from the interpreter, and from a compiled kernel when that is ready. Equal functions in one
+// process share their kernels and statistics. Usable from any thread.
+class Script : public Target {
+ public:
+  // `source` is one `def`. Throws kScript, showing the line, for anything outside the language.
+  explicit Script(std::string source);
+
+  Value operator()(const List& args, const Dict& kwargs = {}) const;
+
+  ScriptStats stats() const;
+
+  // Waits for the kernels of the inputs seen so far. False on a time-out; zero means none.
+  bool wait_until_compiled(Duration timeout = {}) const;
+};
+
+}  // namespace farcall

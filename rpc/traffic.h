@@ -1,0 +1,23 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace farcall::detail {
+
+// The ways that bytes leave a worker. Staged bytes go on by one of the others.
+enum class Channel : uint8_t { kShmRing, kShmChunks, kTcp, kTensorPipe, kStaging };
+
+inline constexpr std::array<std::string_view, 5> kChannelNames{"shm_ring", "shm_chunks", "tcp",
+                                                               "tensorpipe", "staging"};
+
+// The bytes that a worker has sent, by Channel.
+struct Traffic {
+  std::array<uint64_t, kChannelNames.size()> bytes{};
+
+  uint64_t& operator[](Channel channel) { return bytes[static_cast<size_t>(channel)]; }
+  uint64_t operator[](Channel channel) const { return bytes[static_cast<size_t>(channel)]; }
+};
+
+}  // namespace farcall::detail

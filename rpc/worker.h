@@ -1,0 +1,92 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "farcall/core/future.h"
+#include "farcall/rpc/rref.h"
+#include "farcall/rpc/target.h"
+#include "farcall/rpc/traffic.h"
+#include "farcall/rpc/worker_info.h"
+
+namespace farcall {
+namespace detail {
+class Agent;
+class WorkerState;
+}  // namespace detail
+
+// A worker's name or rank, as an argument. It does not own the name.
+class WorkerName {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor): callers write "server", 1 or an info.
+  WorkerName(const char* name) : value_(std::string_view(name)) {}
+  WorkerName(std::string_view name) : value_(name) {}
+  WorkerName(const std::string& name) : value_(std::string_view(name)) {}
+  WorkerName(int rank) : value_(rank) {}
+  WorkerName(const WorkerInfo& info) : value_(info.id) {}
+  // NOLINTEND(google-explicit-constructor)
+
+ private:
+  friend class Worker;
+  std::variant<std::string_view, int> value_;
+};
+
+struct CallOptions {
+  std::optional<Duration> timeout;  // Zero for none. If absent, the worker's rpc_timeout.
+  Dict kwargs;
+};
+
+struct ShutdownOptions {
+  // Whether to go on serving until every live worker has asked to stop, and no call is in flight.
+  bool graceful = true;
+  Duration timeout{};  // Zero for none.
+};
+
+// One member of a group: it makes calls and serves them. A process may have several. Dropping the
+// last pointer to one is a shutdown that is not graceful. Usable from any thread, but not from a
+// forked child, where calls throw.
+class Worker {
+ public:
+  const WorkerInfo& info() const;
+  const WorkerInfo& info(WorkerName worker) const;  // Throws if there is no such member.
+  const std::vector<WorkerInfo>& members() const;   // By rank.
+
+  // Starts a call. An unknown worker or an argument that cannot travel throws; every other failure
+  // arrives through the future. Tensors among the arguments must not be changed until it is
+  // complete. It blocks only while too many earlier calls to that worker are unanswered.
+  Future rpc_async(WorkerName to, const Target& target, const List& args = {},
+                   const CallOptions& options = {}) const;
+
+  Value rpc_sync(WorkerName to, const Target& target, const List& args = {},
+                 const CallOptions& options = {}) const {
+    return rpc_async(to, target, args, options).wait();
+  }
+
+  // As rpc_async(), but the result stays with the callee.
+  RRef remote(WorkerName to, const Target& target, const List& args = {},
+              const CallOptions& options = {}) const;
+
+  // Leaves the group, and fails the calls that are still unanswered with kCancelled. It has left
+  // even if it throws, as it does on a time-out. Later shutdowns do nothing.
+  void shutdown(const ShutdownOptions& options = {});
+
+  ~Worker();
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+
+  // For farcall's own use. It serves nothing until start().
+  Worker(std::shared_ptr<detail::Agent> agent, Duration rpc_timeout);
+  void start();
+  Duration rpc_timeout() const;
+  detail::Traffic traffic() const;
+  size_t pending_calls() const;
+  size_t owned_values() const;
+
+ private:
+  const std::shared_ptr<detail::WorkerState> state_;
+};
+
+}  // namespace farcall

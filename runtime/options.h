@@ -1,0 +1,41 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "farcall/core/device.h"
+#include "farcall/core/time.h"
+
+namespace farcall {
+
+// Pairs of a device here and the one where its tensors land on a peer. Replies use the inverse.
+using DeviceMap = std::vector<std::pair<Device, Device>>;
+
+struct Options {
+  // If absent, RANK and WORLD_SIZE, which torchrun sets.
+  std::optional<int> rank;
+  std::optional<int> world_size;
+
+  // "env://" (MASTER_ADDR and MASTER_PORT), "tcp://HOST:PORT" or "file://PATH".
+  std::string init_method = "env://";
+
+  // For calls that name none, and for the group to gather. Zero for none.
+  Duration rpc_timeout = std::chrono::seconds(60);
+
+  // Handlers that run at once. One that waits on a future does not count meanwhile.
+  int num_worker_threads = 16;
+
+  // By the peer's name. With no entry for its device, a tensor lands on the peer's current one.
+  std::map<std::string, DeviceMap> device_maps;
+
+  // If false, peers on this host are reached by TCP too.
+  bool shared_memory = true;
+
+  // Whether a large tensor may be spread over several TCP connections.
+  bool multi_lane = true;
+};
+
+}  // namespace farcall
