@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "farcall/core/fd.h"
+
+struct sockaddr;
+
+// TCP endpoints, over IPv4 and IPv6. Every socket is non-blocking, and closed on exec. Usable from
+// any thread.
+namespace farcall::detail {
+
+struct Address {
+  std::string host;  // Numeric.
+  uint16_t port = 0;
+
+  friend bool operator==(const Address&, const Address&) = default;
+};
+
+// "10.0.0.1:80" or "[::1]:80".
+std::string to_string(const Address& address);
+
+bool is_loopback(const std::string& host);
+
+// Of an IPv4 or IPv6 socket address.
+std::string numeric_host(const sockaddr& address);
+
+// The numeric forms of a host name, best first; none if it is unknown. May block on the resolver.
+std::vector<std::string> resolve(const std::string& name);
+
+// An empty `host` means every interface, and port 0 any free port. Throws if the system refuses.
+// On a busy port the first throws too, and the second returns an empty Fd.
+Fd listen_on(const std::string& host, uint16_t port);
+Fd try_listen_on(const std::string& host, uint16_t port);
+
+Address local_address(const Fd& socket);
+uint16_t local_port(const Fd& socket);
+
+// Begins to connect, with TCP_NODELAY. The socket becomes writable when SO_ERROR has the outcome.
+// Throws if it fails at once.
+Fd start_connect(const Address& address);
+
+}  // namespace farcall::detail

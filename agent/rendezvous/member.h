@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "farcall/agent/rendezvous/address.h"
+
+namespace farcall::detail {
+
+// A worker, as its group knows it.
+struct Member {
+  std::string name;
+  int rank = 0;
+  uint64_t incarnation = 0;
+  Address address;
+
+  friend bool operator==(const Member&, const Member&) = default;
+};
+
+}  // namespace farcall::detail

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "farcall/core/error.h"
+#include "farcall/core/time.h"
+
+namespace farcall::detail {
+
+// The store cannot be reached, or is no longer the one that it was. Opening it anew may succeed.
+class StoreLost : public Error {
+ public:
+  explicit StoreLost(const std::string& message) : Error(ErrorKind::kFailed, message) {}
+};
+
+// Keys that are written once, where all workers can see them. It is not authenticated. For one
+// thread at a time. Every wait calls check_interrupt(), and after any exception it is of no use.
+class Store {
+ public:
+  virtual ~Store() = default;
+
+  // Sets `key` unless it is set already, in one step, and returns what it then holds. `value` is
+  // not empty.
+  virtual std::string set_if_absent(const std::string& key, const std::string& value) = 0;
+
+  // Waits until `key` is set. Nothing if it is not by `deadline`.
+  virtual std::optional<std::string> get(const std::string& key, Deadline deadline) = 0;
+};
+
+}  // namespace farcall::detail

@@ -1,0 +1,116 @@
+#include "farcall/agent/rendezvous/store_server.h"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cerrno>
+#include <latch>
+#include <thread>
+
+#include "farcall/agent/rendezvous/store_table.h"
+#include "farcall/core/error.h"
+#include "farcall/core/process.h"
+
+namespace farcall::detail {
+
+class StoreServer::Loop {
+ public:
+  explicit Loop(Fd listener) : listener_(std::move(listener)), stop_(eventfd(0, EFD_CLOEXEC)) {
+    if (!stop_) throw errno_error("starting the rendezvous store");
+  }
+
+  void run() {
+    while (turn()) {
+    }
+    listener_.reset();
+    clients_.clear();
+    stopped_.count_down();
+  }
+
+  void stop() {
+    if (generation_ != fork_generation()) return;
+    eventfd_write(stop_.get(), 1);
+    stopped_.wait();
+  }
+
+ private:
+  struct Client {
+    Fd socket;
+    StoreConversation conversation;
+  };
+
+  static constexpr std::chrono::milliseconds kPauseWithoutDescriptors{10};
+
+  // False when it is time to stop.
+  bool turn() {
+    std::vector<pollfd> polled;
+    polled.reserve(clients_.size() + 2);
+    for (const Client& client : clients_) {
+      const short events = client.conversation.output.empty() ? POLLIN : POLLOUT;
+      polled.push_back({client.socket.get(), events, 0});
+    }
+    const pollfd& listener = polled.emplace_back(pollfd{listener_.get(), POLLIN, 0});
+    const pollfd& stop = polled.emplace_back(pollfd{stop_.get(), POLLIN, 0});
+    poll(polled.data(), polled.size(), -1);
+
+    for (size_t i = 0; i < clients_.size(); ++i) {
+      if (polled[i].revents != 0 && !receive(clients_[i])) clients_[i].socket.reset();
+    }
+    for (Client& client : clients_) {
+      table_.finish_wait(client.conversation);
+      if (client.socket && !flush(client)) client.socket.reset();
+    }
+    std::erase_if(clients_, [](const Client& client) { return !client.socket; });
+    if (listener.revents != 0) accept_client();
+    return stop.revents == 0;
+  }
+
+  void accept_client() {
+    Fd socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    if (!socket) {
+      // The listener stays readable meanwhile, which would make this thread spin.
+      if (errno == EMFILE || errno == ENFILE) std::this_thread::sleep_for(kPauseWithoutDescriptors);
+      return;
+    }
+    const int on = 1;
+    setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    clients_.push_back({std::move(socket), {}});
+  }
+
+  // This and flush() return false if the client is to be dropped.
+  bool receive(Client& client) {
+    std::array<char, 4096> bytes;
+    const ssize_t size = recv(client.socket.get(), bytes.data(), bytes.size(), 0);
+    if (size <= 0) return size < 0 && errno == EAGAIN;
+    client.conversation.input.append(bytes.data(), size);
+    return table_.serve(client.conversation);
+  }
+
+  static bool flush(Client& client) {
+    std::string& output = client.conversation.output;
+    if (output.empty()) return true;
+    const ssize_t sent = send(client.socket.get(), output.data(), output.size(), MSG_NOSIGNAL);
+    if (sent < 0) return errno == EAGAIN;
+    output.erase(0, sent);
+    return true;
+  }
+
+  const uint32_t generation_ = fork_generation();
+  Fd listener_;
+  Fd stop_;
+  std::latch stopped_{1};
+  StoreTable table_;
+  std::vector<Client> clients_;
+};
+
+StoreServer::StoreServer(Fd listener) : loop_(std::make_shared<Loop>(std::move(listener))) {
+  start_thread("farcall-store", [loop = loop_] { loop->run(); });
+}
+
+StoreServer::~StoreServer() { loop_->stop(); }
+
+}  // namespace farcall::detail

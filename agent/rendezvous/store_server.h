@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+
+#include "farcall/core/fd.h"
+
+namespace farcall::detail {
+
+// Serves TCP store clients, torch's included, on a thread of its own. A client that breaks the
+// protocol loses its connection, and no other is disturbed.
+class StoreServer {
+ public:
+  explicit StoreServer(Fd listener);
+
+  // Frees the port, and only then closes the connections, so a client that sees its connection end
+  // cannot reach this server again.
+  ~StoreServer();
+
+ private:
+  class Loop;
+  std::shared_ptr<Loop> loop_;
+};
+
+}  // namespace farcall::detail

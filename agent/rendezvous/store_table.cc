@@ -1,0 +1,135 @@
+#include "farcall/agent/rendezvous/store_table.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "farcall/agent/rendezvous/store_protocol.h"
+
+namespace farcall::detail {
+namespace {
+
+constexpr size_t kMaxTableBytes = size_t{64} << 20;
+constexpr size_t kEntryOverheadBytes = 128;
+constexpr size_t kMaxUnsentBytes = size_t{1} << 20;
+
+struct Incomplete {};
+struct Refused {};
+
+}  // namespace
+
+// Reads one request's fields. Throws Incomplete if more must arrive, and Refused if it is too long.
+class StoreTable::Request {
+ public:
+  explicit Request(std::string_view bytes) : bytes_(bytes) {}
+
+  size_t size() const { return size_; }
+
+  template <class Number>
+  Number number() {
+    Number number{};
+    std::memcpy(&number, take(sizeof number).data(), sizeof number);
+    return number;
+  }
+
+  std::string text() { return std::string(take(number<uint64_t>())); }
+
+ private:
+  std::string_view take(uint64_t count) {
+    if (count > kMaxStoreMessageBytes - size_) throw Refused();
+    if (count > bytes_.size() - size_) throw Incomplete();
+    size_ += count;
+    return bytes_.substr(size_ - count, count);
+  }
+
+  std::string_view bytes_;
+  size_t size_ = 0;
+};
+
+bool StoreTable::serve(StoreConversation& client) {
+  try {
+    while (!client.input.empty()) {
+      Request request(client.input);
+      answer(request, client);
+      client.input.erase(0, request.size());
+      if (client.output.size() > kMaxUnsentBytes) return false;
+    }
+    return true;
+  } catch (const Incomplete&) {
+    return true;
+  } catch (const Refused&) {
+    return false;
+  }
+}
+
+void StoreTable::finish_wait(StoreConversation& client) const {
+  const auto is_set = [&](const std::string& key) { return values_.contains(key); };
+  if (!client.awaited_keys || !std::ranges::all_of(*client.awaited_keys, is_set)) return;
+  client.awaited_keys.reset();
+  client.output += store_message(WaitReply::kReady);
+}
+
+// Each case reads all its fields before it acts, since an incomplete request is read again.
+void StoreTable::answer(Request& request, StoreConversation& client) {
+  const auto query = request.number<StoreQuery>();
+  if (!client.validated && query != StoreQuery::kValidate) throw Refused();
+  switch (query) {
+    case StoreQuery::kValidate:
+      if (request.number<uint32_t>() != kStoreMagic) throw Refused();
+      client.validated = true;
+      return;
+    case StoreQuery::kPing:
+      client.output += store_message(request.number<uint32_t>());
+      return;
+    case StoreQuery::kSet: {
+      const std::string key = request.text();
+      return set(key, request.text());
+    }
+    case StoreQuery::kCompareSet: {
+      const std::string key = request.text();
+      const std::string expected = request.text();
+      const std::string desired = request.text();
+      if (values_.contains(key) ? values_[key] == expected : expected.empty()) set(key, desired);
+      client.output += store_message(values_.contains(key) ? values_[key] : expected);
+      return;
+    }
+    case StoreQuery::kGet: {
+      const auto found = values_.find(request.text());
+      if (found == values_.end()) throw Refused();
+      client.output += store_message(found->second);
+      return;
+    }
+    case StoreQuery::kAdd: {
+      const std::string key = request.text();
+      client.output += store_message(add(key, request.number<int64_t>()));
+      return;
+    }
+    case StoreQuery::kWait: {
+      std::vector<std::string> keys;
+      for (auto left = request.number<uint64_t>(); left > 0; --left) keys.push_back(request.text());
+      client.awaited_keys = std::move(keys);
+      return finish_wait(client);
+    }
+    case StoreQuery::kCancelWait:
+      client.awaited_keys.reset();
+      client.output += store_message(WaitReply::kCancelled);
+      return;
+  }
+  throw Refused();
+}
+
+void StoreTable::set(const std::string& key, const std::string& value) {
+  const size_t bytes = key.size() + value.size() + kEntryOverheadBytes;
+  if (bytes > kMaxTableBytes - bytes_written_) throw Refused();
+  bytes_written_ += bytes;
+  values_[key] = value;
+}
+
+int64_t StoreTable::add(const std::string& key, int64_t amount) {
+  int64_t sum = values_.contains(key) ? std::strtoll(values_[key].c_str(), nullptr, 10) : 0;
+  if (__builtin_add_overflow(sum, amount, &sum)) throw Refused();
+  set(key, std::to_string(sum));
+  return sum;
+}
+
+}  // namespace farcall::detail

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+namespace farcall::detail {
+
+// One client's conversation with a store server.
+struct StoreConversation {
+  std::string input;   // Received, and not yet acted on.
+  std::string output;  // To be sent.
+  bool validated = false;
+  std::optional<std::vector<std::string>> awaited_keys;
+};
+
+// A store server's keys, and its answers to requests. It does no I/O. For one thread.
+class StoreTable {
+ public:
+  // Acts on the whole requests in `client.input`. False if the client broke the protocol or a
+  // limit, and is to be dropped.
+  [[nodiscard]] bool serve(StoreConversation& client);
+
+  // Answers the client's wait, if its keys are all set by now.
+  void finish_wait(StoreConversation& client) const;
+
+ private:
+  class Request;
+
+  void answer(Request& request, StoreConversation& client);
+  void set(const std::string& key, const std::string& value);
+  int64_t add(const std::string& key, int64_t amount);
+
+  std::unordered_map<std::string, std::string> values_;
+  size_t bytes_written_ = 0;
+};
+
+}  // namespace farcall::detail

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "farcall/agent/rendezvous/address.h"
+#include "farcall/agent/rendezvous/store.h"
+
+namespace farcall::detail {
+
+// What answers on a port is some other kind of server.
+class NotAStore : public Error {
+ public:
+  explicit NotAStore(const Address& address);
+};
+
+// A connection to a StoreServer or to torch's TCPStore. It throws StoreLost if the connection fails
+// or the server falls silent.
+class TcpStore final : public Store {
+ public:
+  // Tries once, until `greeting_deadline`; throws NotAStore on a wrong answer. Later requests may
+  // go unanswered until a little after `deadline`.
+  TcpStore(Address address, Deadline greeting_deadline, Deadline deadline);
+
+  std::string set_if_absent(const std::string& key, const std::string& value) override;
+  std::optional<std::string> get(const std::string& key, Deadline deadline) override;
+
+  // Waits until the server has closed the connection, or until `deadline`.
+  void await_close(Deadline deadline) const;
+
+  const Address& address() const { return address_; }
+  std::string local_host() const { return local_address(socket_).host; }
+
+ private:
+  bool await(short events, Deadline deadline) const;
+  void await_or_throw(short events) const;
+  [[noreturn]] void throw_lost(const std::string& reason) const;
+  void send(std::string_view bytes);
+  void receive(void* data, size_t size);
+  template <class Number>
+  Number receive_number();
+  std::string receive_string();
+
+  Address address_;
+  Deadline deadline_;
+  Fd socket_;
+};
+
+}  // namespace farcall::detail
