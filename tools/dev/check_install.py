@@ -1,0 +1,42 @@
+"""Run in a clean environment: the installed package must call, and compile, without torch."""
+
+import importlib.util
+import os
+import sys
+import tempfile
+
+import numpy as np
+
+import farcall as rpc
+from farcall.testing import Group
+
+
+@rpc.script
+def scaled_sum(x, y):  # type: ignore[no-untyped-def]
+    return (x + y) * 0.5
+
+
+def check_calls() -> None:
+    x = np.arange(1000, dtype=np.float32)
+    with Group(2) as group:
+        total = group.run(0, lambda: rpc.rpc_sync("worker1", rpc.ops.add, (x, x)))
+    np.testing.assert_array_equal(total, 2 * x)
+
+
+def check_compiling() -> None:
+    x = np.arange(1000, dtype=np.float32)
+    scaled_sum(x, x)
+    scaled_sum.wait_until_compiled(timeout=120)
+    np.testing.assert_array_equal(scaled_sum(x, x), x)
+    stats = scaled_sum.stats()
+    assert stats["stage"] >= 1 and stats["compile_jobs"] >= 1, stats
+
+
+if __name__ == "__main__":
+    assert rpc.__file__.startswith(sys.prefix), f"{rpc.__file__} is not the installed package"
+    assert importlib.util.find_spec("torch") is None, "this environment has torch"
+    check_calls()
+    with tempfile.TemporaryDirectory() as empty_cache:
+        os.environ["FARCALL_CACHE_DIR"] = empty_cache
+        check_compiling()
+    print("The installed package makes calls and compiles scripts, without torch.")

@@ -1,0 +1,89 @@
+"""Runs clang-tidy in parallel, skipping each file that has passed before with the same input.
+
+usage: tidy.py BUILD_DIR FILE...
+"""
+
+import hashlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+import sysconfig
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "farcall-clang-tidy"
+CLANG_TIDY = "clang-tidy-14"
+EXTRA_FLAGS = [
+    "-Wno-unknown-warning-option",
+    "-Wno-ignored-optimization-argument",
+    # clang 14 cannot parse a newer libstdc++, which it would pick where one is installed.
+    "-nostdinc++",
+    "-isystem/usr/include/c++/12",
+    f"-isystem/usr/include/{sysconfig.get_config_var('MULTIARCH')}/c++/12",
+]
+
+
+class Tidy:
+    def __init__(self, build: Path) -> None:
+        self._build = build
+        entries = json.loads((build / "compile_commands.json").read_text())
+        self._commands = {Path(entry["file"]): shlex.split(entry["command"]) for entry in entries}
+
+    def passes(self, source: Path) -> bool:
+        stamp = self._stamp(source)
+        if stamp is not None and stamp.exists():
+            return True
+        start = time.monotonic()
+        flags = [f"--extra-arg={flag}" for flag in EXTRA_FLAGS]
+        run = subprocess.run(
+            [CLANG_TIDY, "--quiet", f"-p={self._build}", *flags, source],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        passed = run.returncode == 0
+        heading = f"clang-tidy {source.relative_to(ROOT)} ({time.monotonic() - start:.0f} s)"
+        print(heading if passed else f"{heading} FAILED\n{run.stdout}", flush=True)
+        if passed and stamp is not None:
+            stamp.touch()
+        return passed
+
+    def _stamp(self, source: Path) -> Path | None:
+        """A file named for all that the verdict depends on. None if that cannot be known."""
+        if source not in self._commands:
+            return None  # Not in this build, so clang-tidy borrows a neighbour's flags.
+        command = self._commands[source]
+        output = command.index("-o")
+        command = command[:output] + command[output + 2 :]
+        # Comments and macro definitions stay in, for the sake of NOLINT and the naming checks.
+        preprocess = [*command, "-E", "-C", "-dD"]
+        describe = [[CLANG_TIDY, "--version"], [CLANG_TIDY, "--dump-config", str(source), "--"]]
+        digest = hashlib.sha256(_portable(shlex.join(command + EXTRA_FLAGS).encode()))
+        for step in (preprocess, *describe):
+            run = subprocess.run(step, cwd=self._build, capture_output=True)
+            if run.returncode != 0:
+                return None
+            digest.update(_portable(run.stdout))
+        return PASSED / digest.hexdigest()
+
+
+def _portable(text: bytes) -> bytes:
+    """Lets clones in different folders share their verdicts."""
+    return text.replace(bytes(ROOT), b"")
+
+
+def main() -> int:
+    build, *sources = (Path(argument).resolve() for argument in sys.argv[1:])
+    PASSED.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        verdicts = list(pool.map(Tidy(build).passes, sources))
+    print(f"clang-tidy: {sum(verdicts)} of {len(verdicts)} files are clean")
+    return 0 if all(verdicts) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
