@@ -38,10 +38,12 @@ class DeviceBackend {
 
   virtual std::shared_ptr<Event> record(Stream stream) = 0;
 
-  // Device memory that `stream` may use at once, and other streams after waiting for it.
+  // Device memory that `stream` may use at once, and other streams after waiting for it. It is
+  // marked as used on `stream`.
   virtual std::shared_ptr<Storage> allocate(Stream stream, size_t bytes) = 0;
 
-  // Host memory that `device` can copy to and from while the host goes on.
+  // Host memory that `device` can copy to and from while the host goes on. It is reused as soon as
+  // it is dropped, so hold it until its copies have passed, or mark it as used on their streams.
   virtual std::shared_ptr<Storage> allocate_pinned(Device device, size_t bytes) = 0;
 
   // Enqueues a copy between any two of pinned and device memory.

@@ -11,13 +11,8 @@ namespace farcall {
 
 Tensor Tensor::empty(const Dims& sizes, DType dtype, Device device) {
   const size_t bytes = detail::checked_bytes(sizes, dtype);
-  std::shared_ptr<detail::Storage> storage;
-  if (device.is_cpu()) {
-    storage = detail::allocate_host(bytes);
-  } else {
-    storage = detail::device_backend().allocate(current_stream(device), bytes);
-    storage->mark_used_on(current_stream(device));
-  }
+  auto storage = device.is_cpu() ? detail::allocate_host(bytes)
+                                 : detail::device_backend().allocate(current_stream(device), bytes);
   void* data = storage->data();
   return Tensor(
       {std::move(storage), data, dtype, sizes, detail::contiguous_strides(sizes), device});

@@ -1,0 +1,2 @@
+add_library(test_support OBJECT simulated_device.cc)
+target_link_libraries(test_support PUBLIC farcall_core)

@@ -1,0 +1,282 @@
+#include "tests/support/simulated_device.h"
+
+#include <array>
+#include <bit>
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <mutex>
+
+#include "farcall/core/error.h"
+#include "farcall/core/future.h"
+#include "farcall/core/process.h"
+#include "farcall/core/storage.h"
+
+namespace farcall::test {
+namespace {
+
+using detail::Storage;
+
+constexpr std::chrono::seconds kMaxHoldTime{30};
+constexpr size_t kAlignment = 256;
+
+struct Queue;
+
+// The point in a queue that has `steps` steps before it.
+struct Mark {
+  Queue* queue = nullptr;
+  size_t steps = 0;
+};
+
+struct Step {
+  std::function<void()> kernel;
+  Mark awaited;
+};
+
+struct Queue {
+  Device device;
+  std::deque<Step> pending;
+  size_t finished = 0;
+  int holds = 0;
+
+  Mark end() { return {this, finished + pending.size()}; }
+};
+
+bool reached(Mark mark) { return mark.queue == nullptr || mark.queue->finished >= mark.steps; }
+
+// Runs the steps that `mark` depends on, and no others. False if a hold is in the way.
+bool run_until(Mark mark) {
+  while (!reached(mark)) {
+    Queue& queue = *mark.queue;
+    if (queue.holds > 0 || !run_until(queue.pending.front().awaited)) return false;
+    const Step step = std::move(queue.pending.front());
+    queue.pending.pop_front();
+    ++queue.finished;
+    if (step.kernel) step.kernel();
+  }
+  return true;
+}
+
+// Blocks never go back to the system, so a late kernel gives a wrong value and not a crash.
+class Memory {
+ public:
+  char* take(size_t bytes) {
+    std::vector<char*>& idle = idle_[capacity(bytes)];
+    if (idle.empty()) idle.push_back(new (std::align_val_t{kAlignment}) char[capacity(bytes)]);
+    char* data = idle.back();
+    idle.pop_back();
+    std::memset(data, SimulatedDevice::kPoison, bytes);
+    live_[data] = bytes;
+    return data;
+  }
+
+  void give(char* data) {
+    const size_t bytes = live_.extract(data).mapped();
+    std::memset(data, SimulatedDevice::kPoison, bytes);
+    idle_[capacity(bytes)].push_back(data);
+  }
+
+  bool is_live(const void* data, size_t bytes) const {
+    const auto* first = static_cast<const char*>(data);
+    auto block = live_.upper_bound(first);
+    if (block == live_.begin()) return false;
+    --block;
+    return first + bytes <= block->first + block->second;
+  }
+
+  size_t live_count() const { return live_.size(); }
+
+ private:
+  static size_t capacity(size_t bytes) { return std::bit_ceil(std::max(bytes, kAlignment)); }
+
+  std::map<const char*, size_t> live_;
+  std::map<size_t, std::vector<char*>> idle_;
+};
+
+int checked_index(Device device) {
+  if (!device.is_cpu() && device.index() < SimulatedDevice::kDeviceCount) return device.index();
+  throw Error(ErrorKind::kInvalidArgument, "there is no device " + to_string(device));
+}
+
+}  // namespace
+
+class SimulatedDevice::Machine {
+ public:
+  // Queues come in the order: default streams, pool streams, the test's own.
+  Machine() {
+    for (int i = 0; i < kDeviceCount * (1 + kPoolStreamCount); ++i) {
+      queues.push_back({Device::cuda(i % kDeviceCount)});
+    }
+  }
+
+  Queue& queue(Stream stream) {
+    const int index = checked_index(stream.device);
+    Queue& found = stream.handle ? *static_cast<Queue*>(stream.handle) : queues[index];
+    if (found.device == stream.device) return found;
+    throw Error(ErrorKind::kInvalidArgument, "the stream is not on " + to_string(stream.device));
+  }
+
+  // Begins a call that would need a working device.
+  std::unique_lock<std::recursive_mutex> use() {
+    std::unique_lock lock(mutex);
+    ++counts.uses;
+    if (failed) throw Error(ErrorKind::kFailed, "the simulated device has failed");
+    return lock;
+  }
+
+  // Guards all below. Kernels run under it, and dropping one may release memory.
+  std::recursive_mutex mutex;
+  std::condition_variable_any resumed;
+  std::deque<Queue> queues;
+  std::array<int, kDeviceCount> pool_turns{};
+  Memory memory;
+  Device current = Device::cuda(0);
+  bool failed = false;
+  Counts counts;
+};
+
+class SimulatedDevice::SimulatedEvent final : public detail::Event {
+ public:
+  SimulatedEvent(Machine& machine, Mark mark) : machine_(machine), mark_(mark) {}
+
+  bool passed() const override {
+    const auto lock = machine_.use();
+    return std::exchange(polled_, true) ? run_until(mark_) : reached(mark_);
+  }
+
+  void block(Stream stream) const override {
+    const auto lock = machine_.use();
+    machine_.queue(stream).pending.push_back({.awaited = mark_});
+  }
+
+ private:
+  Machine& machine_;
+  const Mark mark_;
+  mutable bool polled_ = false;
+};
+
+SimulatedDevice::SimulatedDevice() : machine_(*new Machine) {}
+
+int SimulatedDevice::device_count() { return kDeviceCount; }
+
+Device SimulatedDevice::current_device() {
+  const std::lock_guard lock(machine_.mutex);
+  return machine_.current;
+}
+
+Stream SimulatedDevice::pool_stream(Device device) {
+  const auto lock = machine_.use();
+  const int index = checked_index(device);
+  const int turn = machine_.pool_turns[index]++ % kPoolStreamCount;
+  return {device, &machine_.queues[(1 + turn) * kDeviceCount + index]};
+}
+
+std::shared_ptr<detail::Event> SimulatedDevice::record(Stream stream) {
+  const auto lock = machine_.use();
+  ++machine_.counts.events;
+  return std::make_shared<SimulatedEvent>(machine_, machine_.queue(stream).end());
+}
+
+std::shared_ptr<Storage> SimulatedDevice::allocate(Stream stream, size_t bytes) {
+  std::shared_ptr<Storage> storage = allocate_pinned(stream.device, bytes);
+  storage->mark_used_on(stream);
+  return storage;
+}
+
+std::shared_ptr<Storage> SimulatedDevice::allocate_pinned(Device device, size_t bytes) {
+  const auto lock = machine_.use();
+  checked_index(device);
+  char* data = machine_.memory.take(bytes);
+  return std::make_shared<Storage>(data, [&machine = machine_, data] {
+    const std::lock_guard lock(machine.mutex);
+    machine.memory.give(data);
+  });
+}
+
+void SimulatedDevice::copy(Stream stream, void* to, const void* from, size_t bytes) {
+  const auto lock = machine_.use();
+  if (bytes == 0) return;
+  if (!machine_.memory.is_live(to, bytes) || !machine_.memory.is_live(from, bytes)) {
+    throw Error(ErrorKind::kInvalidArgument, "a copy reaches outside pinned and device memory");
+  }
+  machine_.counts.copied_bytes += bytes;
+  launch(stream, [=] { std::memmove(to, from, bytes); });
+}
+
+Stream SimulatedDevice::make_stream(Device device) {
+  const std::lock_guard lock(machine_.mutex);
+  checked_index(device);
+  return {device, &machine_.queues.emplace_back(Queue{device})};
+}
+
+void SimulatedDevice::set_current_device(Device device) {
+  const std::lock_guard lock(machine_.mutex);
+  machine_.current = Device::cuda(checked_index(device));
+}
+
+void SimulatedDevice::launch(Stream stream, std::function<void()> kernel) {
+  const std::lock_guard lock(machine_.mutex);
+  machine_.queue(stream).pending.push_back({std::move(kernel)});
+}
+
+void SimulatedDevice::hold(Stream stream) {
+  const std::lock_guard lock(machine_.mutex);
+  ++machine_.queue(stream).holds;
+}
+
+void SimulatedDevice::resume(Stream stream) {
+  const std::lock_guard lock(machine_.mutex);
+  --machine_.queue(stream).holds;
+  machine_.resumed.notify_all();
+}
+
+bool SimulatedDevice::advance(Stream stream) {
+  const std::lock_guard lock(machine_.mutex);
+  return run_until(machine_.queue(stream).end());
+}
+
+void SimulatedDevice::synchronize(Stream stream) {
+  std::unique_lock lock(machine_.mutex);
+  ++machine_.counts.synchronizations;
+  const Mark end = machine_.queue(stream).end();
+  if (machine_.resumed.wait_for(lock, kMaxHoldTime, [&] { return run_until(end); })) return;
+  throw Error(ErrorKind::kTimeout, "a stream waits for one that the test holds");
+}
+
+void SimulatedDevice::settle() {
+  // An action may release more memory, which records more events.
+  for (size_t events = SIZE_MAX; events != counts().events;) {
+    {
+      const std::lock_guard lock(machine_.mutex);
+      events = machine_.counts.events;
+      for (Queue& queue : machine_.queues) run_until(queue.end());
+    }
+    // Actions that are due run in the order added, and each is dropped before the round after.
+    for (int round = 0; round < 2; ++round) {
+      const Promise last;
+      detail::when_passed({}, [last](const std::exception*) { last.set_value({}); });
+      last.future().wait();
+    }
+  }
+}
+
+void SimulatedDevice::set_failed(bool failed) {
+  const std::lock_guard lock(machine_.mutex);
+  machine_.failed = failed;
+}
+
+SimulatedDevice::Counts SimulatedDevice::counts() const {
+  const std::lock_guard lock(machine_.mutex);
+  Counts counts = machine_.counts;
+  counts.live_allocations = machine_.memory.live_count();
+  return counts;
+}
+
+SimulatedDevice& simulated_device() {
+  auto& device = detail::per_process<SimulatedDevice>();
+  detail::set_device_backend(device);
+  return device;
+}
+
+}  // namespace farcall::test
