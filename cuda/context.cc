@@ -1,0 +1,141 @@
+#include "farcall/cuda/context.h"
+
+#include <fmt/core.h>
+
+#include <atomic>
+
+#include "farcall/core/log.h"
+
+namespace farcall::detail::cuda {
+namespace {
+
+constexpr size_t kMaxIdleEvents = 1024;
+
+// By default a pool returns all its idle memory whenever the program synchronises, and the next
+// tensor pays for mapping it again. What it keeps, torch cannot have.
+constexpr uint64_t kMaxIdleDeviceBytes = uint64_t{256} << 20;
+
+struct Slot {
+  std::mutex mutex;  // Held while the context is made, which can take a second.
+  std::atomic<Context*> context{nullptr};
+};
+
+struct Slots {
+  std::vector<Slot> by_device = std::vector<Slot>(availability().device_count);
+};
+
+Error missing_device_error(Device device) {
+  const auto& [count, problem] = availability();
+  if (count == 0) {
+    return {ErrorKind::kFailed, fmt::format("{} cannot be used: {}.", to_string(device), problem)};
+  }
+  return {ErrorKind::kInvalidArgument,
+          fmt::format("{} is not one of the {} GPUs of this process. Check the device map and "
+                      "CUDA_VISIBLE_DEVICES.",
+                      to_string(device), count)};
+}
+
+}  // namespace
+
+Context& Context::of(Device device) {
+  std::vector<Slot>& slots = per_process<Slots>().by_device;
+  if (device.is_cpu() || device.index() >= std::ssize(slots)) throw missing_device_error(device);
+  Slot& slot = slots[device.index()];
+  if (slot.context == nullptr) {
+    const std::lock_guard lock(slot.mutex);
+    if (slot.context == nullptr) slot.context = new Context(device);
+  }
+  return *slot.context;
+}
+
+Context::Context(Device device) : device_(device) {
+  int handle = 0;
+  check(driver().get_device(&handle, device.index()), "finding the device", device);
+  check(driver().retain_primary_context(&handle_, handle), "making a context", device);
+  const Scope scope(*this);
+  freeing_stream_ = create_stream();
+}
+
+Context::Scope::Scope(const Context& context) {
+  if (context.generation_ != fork_generation()) throw forked_error();
+  check(driver().push_context(context.handle_), "entering the context", context.device_);
+  // Otherwise polling an event here would spoil a CUDA graph that another thread is capturing.
+  driver().exchange_capture_mode(&capture_mode_);
+}
+
+Context::Scope::~Scope() {
+  driver().exchange_capture_mode(&capture_mode_);
+  ContextHandle popped = nullptr;
+  driver().pop_context(&popped);
+}
+
+StreamHandle Context::create_stream() const {
+  StreamHandle stream = nullptr;
+  check(driver().create_stream(&stream, kStreamNonBlocking), "making a stream", device_);
+  return stream;
+}
+
+Stream Context::pool_stream() {
+  const Scope scope(*this);
+  const std::lock_guard lock(mutex_);
+  StreamHandle& stream = pool_streams_[pool_turn_++ % kPoolStreamCount];
+  if (stream == nullptr) stream = create_stream();
+  return {device_, stream};
+}
+
+EventHandle Context::take_event() {
+  const Scope scope(*this);
+  const std::lock_guard lock(mutex_);
+  EventHandle event = nullptr;
+  if (idle_events_.empty()) {
+    check(driver().create_event(&event, kEventWithoutTiming), "making an event", device_);
+  } else {
+    event = idle_events_.back();
+    idle_events_.pop_back();
+  }
+  return event;
+}
+
+// A stream waits for what an event stood for when the wait was enqueued, so recording it anew
+// disturbs nobody.
+void Context::give_event(EventHandle event) noexcept {
+  if (generation_ != fork_generation()) return;
+  const std::lock_guard lock(mutex_);
+  if (idle_events_.size() < kMaxIdleEvents) {
+    idle_events_.push_back(event);
+  } else {
+    driver().destroy_event(event);
+  }
+}
+
+// A pool of our own, since the settings of the device's default pool are the program's.
+PoolHandle Context::memory_pool() {
+  const std::lock_guard lock(mutex_);
+  if (memory_pool_ != nullptr) return memory_pool_;
+  const PoolProperties properties{.device = device_.index()};
+  PoolHandle pool = nullptr;
+  check(driver().create_pool(&pool, &properties), "making a stream-ordered memory pool", device_);
+  uint64_t threshold = kMaxIdleDeviceBytes;
+  driver().set_pool_attribute(pool, kPoolReleaseThreshold, &threshold);
+  return memory_pool_ = pool;
+}
+
+void* Context::take_memory(StreamHandle stream, size_t bytes) {
+  const Scope scope(*this);
+  DevicePointer data = 0;
+  const Result result = driver().allocate_async(&data, bytes, memory_pool(), stream);
+  if (result == Result::kSuccess) return reinterpret_cast<void*>(data);
+  throw driver_error(result, fmt::format("allocating {} bytes", bytes), device_);
+}
+
+void Context::give_memory(void* data) noexcept {
+  try {
+    const Scope scope(*this);
+    check(driver().free_async(reinterpret_cast<DevicePointer>(data), freeing_stream_),
+          "freeing memory", device_);
+  } catch (const Error& error) {
+    log_debug(error.what());  // The process is ending, or its next use of the device will fail too.
+  }
+}
+
+}  // namespace farcall::detail::cuda

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <array>
+#include <mutex>
+#include <vector>
+
+#include "farcall/core/process.h"
+#include "farcall/cuda/driver.h"
+
+namespace farcall::detail::cuda {
+
+// A device's primary context, with the streams, events and memory pool that farcall keeps in it.
+// Usable from any thread, and never destroyed. In a forked child, giving back does nothing and all
+// else throws.
+class Context {
+ public:
+  // Makes the context on first use. Throws if there is no such device.
+  static Context& of(Device device);
+
+  // Makes the context current on this thread, until the end of the scope. Driver calls need one.
+  class Scope {
+   public:
+    explicit Scope(const Context& context);
+    ~Scope();
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+
+   private:
+    int capture_mode_ = kCaptureModeRelaxed;
+  };
+
+  Device device() const { return device_; }
+  Stream pool_stream();
+
+  // An event may be given back before it has passed.
+  EventHandle take_event();
+  void give_event(EventHandle event) noexcept;
+
+  // Memory that is ordered on `stream`. It may be given back only when no work uses it any more.
+  void* take_memory(StreamHandle stream, size_t bytes);
+  void give_memory(void* data) noexcept;
+
+ private:
+  static constexpr size_t kPoolStreamCount = 16;
+
+  explicit Context(Device device);
+  StreamHandle create_stream() const;
+  PoolHandle memory_pool();
+
+  const uint32_t generation_ = fork_generation();
+  const Device device_;
+  ContextHandle handle_ = nullptr;
+  StreamHandle freeing_stream_ = nullptr;  // Has no other work, so a free takes effect at once.
+
+  std::mutex mutex_;  // Guards all below.
+  std::array<StreamHandle, kPoolStreamCount> pool_streams_{};
+  size_t pool_turn_ = 0;
+  std::vector<EventHandle> idle_events_;
+  PoolHandle memory_pool_ = nullptr;
+};
+
+}  // namespace farcall::detail::cuda

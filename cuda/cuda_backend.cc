@@ -1,0 +1,96 @@
+#include "farcall/cuda/cuda_backend.h"
+
+#include <algorithm>
+
+#include "farcall/cuda/context.h"
+#include "farcall/cuda/pinned_pool.h"
+
+namespace farcall::detail {
+namespace {
+
+using cuda::check;
+using cuda::Context;
+using cuda::driver;
+using cuda::Result;
+
+class CudaEvent final : public Event {
+ public:
+  explicit CudaEvent(Context& context) : context_(context), handle_(context.take_event()) {}
+  ~CudaEvent() override { context_.give_event(handle_); }
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+
+  void record(cuda::StreamHandle stream) {
+    const Context::Scope scope(context_);
+    check(driver().record_event(handle_, stream), "recording an event", context_.device());
+  }
+
+  bool passed() const override {
+    const Context::Scope scope(context_);
+    const Result result = driver().query_event(handle_);
+    if (result == Result::kNotReady) return false;
+    check(result, "earlier work", context_.device());
+    return true;
+  }
+
+  // In the stream's context and not the event's, since that says whose default stream null is.
+  void block(Stream stream) const override {
+    const Context::Scope scope(Context::of(stream.device));
+    check(driver().wait_for_event(stream.handle, handle_, 0), "waiting for an event",
+          stream.device);
+  }
+
+ private:
+  Context& context_;
+  const cuda::EventHandle handle_;
+};
+
+class CudaBackend final : public DeviceBackend {
+ public:
+  int device_count() override { return cuda::availability().device_count; }
+
+  // As for the CUDA runtime, a thread that has no context is on device 0.
+  Device current_device() override {
+    const cuda::DriverApi* api = cuda::try_load_driver();
+    int index = 0;
+    const bool known = api != nullptr && api->device_of_current_context(&index) == Result::kSuccess;
+    return Device::cuda(known ? index : 0);
+  }
+
+  Stream pool_stream(Device device) override { return Context::of(device).pool_stream(); }
+
+  std::shared_ptr<Event> record(Stream stream) override {
+    auto event = std::make_shared<CudaEvent>(Context::of(stream.device));
+    event->record(stream.handle);
+    return event;
+  }
+
+  std::shared_ptr<Storage> allocate(Stream stream, size_t bytes) override {
+    Context& context = Context::of(stream.device);
+    void* data = context.take_memory(stream.handle, std::max<size_t>(bytes, 1));
+    auto storage = std::make_shared<Storage>(data, [&context, data] { context.give_memory(data); });
+    storage->mark_used_on(stream);
+    return storage;
+  }
+
+  std::shared_ptr<Storage> allocate_pinned(Device device, size_t bytes) override {
+    return cuda::allocate_pinned(Context::of(device), bytes);
+  }
+
+  void copy(Stream stream, void* to, const void* from, size_t bytes) override {
+    if (bytes == 0) return;
+    const Context::Scope scope(Context::of(stream.device));
+    check(driver().copy_async(reinterpret_cast<cuda::DevicePointer>(to),
+                              reinterpret_cast<cuda::DevicePointer>(from), bytes, stream.handle),
+          "copying memory", stream.device);
+  }
+};
+
+}  // namespace
+
+DeviceBackend& cuda_backend() {
+  static auto* backend = new CudaBackend;
+  return *backend;
+}
+
+}  // namespace farcall::detail

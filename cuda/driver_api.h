@@ -1,0 +1,71 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+// The part of the CUDA driver's binary interface that farcall uses, so that building needs no
+// toolkit. Where cuda.h is installed, a test compares all of this with it.
+namespace farcall::detail::cuda {
+
+enum class Result : int {
+  kSuccess = 0,
+  kOutOfMemory = 2,
+  kNotInitialized = 3,
+  kNotReady = 600,
+};
+
+using ContextHandle = void*;
+using StreamHandle = void*;
+using EventHandle = void*;
+using PoolHandle = void*;
+using DevicePointer = uint64_t;
+
+inline constexpr unsigned kStreamNonBlocking = 1;
+inline constexpr unsigned kEventWithoutTiming = 2;
+inline constexpr unsigned kPinnedForAllContexts = 1;
+inline constexpr int kCaptureModeRelaxed = 2;
+inline constexpr int kPoolReleaseThreshold = 4;
+
+struct PoolProperties {
+  int allocation_type = 1;  // Pinned, the only kind.
+  int handle_types = 0;
+  int location_type = 1;  // A device.
+  int device = 0;
+  std::array<void*, 9> unused{};
+};
+
+// X(our name, the driver's symbol, its parameters...). Each returns a Result.
+#define FARCALL_CUDA_DRIVER_FUNCTIONS(X)                                                       \
+  X(init, cuInit, unsigned)                                                                    \
+  X(error_name, cuGetErrorName, Result, const char**)                                          \
+  X(error_text, cuGetErrorString, Result, const char**)                                        \
+  X(count_devices, cuDeviceGetCount, int*)                                                     \
+  X(get_device, cuDeviceGet, int*, int)                                                        \
+  X(retain_primary_context, cuDevicePrimaryCtxRetain, ContextHandle*, int)                     \
+  X(push_context, cuCtxPushCurrent_v2, ContextHandle)                                          \
+  X(pop_context, cuCtxPopCurrent_v2, ContextHandle*)                                           \
+  X(device_of_current_context, cuCtxGetDevice, int*)                                           \
+  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, int*)                            \
+  X(create_stream, cuStreamCreate, StreamHandle*, unsigned)                                    \
+  X(wait_for_event, cuStreamWaitEvent, StreamHandle, EventHandle, unsigned)                    \
+  X(create_event, cuEventCreate, EventHandle*, unsigned)                                       \
+  X(record_event, cuEventRecord, EventHandle, StreamHandle)                                    \
+  X(query_event, cuEventQuery, EventHandle)                                                    \
+  X(destroy_event, cuEventDestroy_v2, EventHandle)                                             \
+  X(create_pool, cuMemPoolCreate, PoolHandle*, const PoolProperties*)                          \
+  X(set_pool_attribute, cuMemPoolSetAttribute, PoolHandle, int, void*)                         \
+  X(allocate_async, cuMemAllocFromPoolAsync, DevicePointer*, size_t, PoolHandle, StreamHandle) \
+  X(free_async, cuMemFreeAsync, DevicePointer, StreamHandle)                                   \
+  X(allocate_pinned, cuMemHostAlloc, void**, size_t, unsigned)                                 \
+  X(free_pinned, cuMemFreeHost, void*)                                                         \
+  X(copy_async, cuMemcpyAsync, DevicePointer, DevicePointer, size_t, StreamHandle)
+
+struct DriverApi {
+  // NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is being declared.
+#define FARCALL_DECLARE(name, symbol, ...) Result (*name)(__VA_ARGS__) = nullptr;
+  FARCALL_CUDA_DRIVER_FUNCTIONS(FARCALL_DECLARE)
+#undef FARCALL_DECLARE
+};
+
+}  // namespace farcall::detail::cuda

@@ -1,0 +1,86 @@
+#include "farcall/cuda/pinned_pool.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+#include <deque>
+
+#include "farcall/core/executor.h"
+
+namespace farcall::detail::cuda {
+namespace {
+
+constexpr size_t kMinBlockBytes = size_t{4} << 10;
+constexpr size_t kLargeBlockStep = size_t{64} << 20;
+
+// Few sizes, so that blocks are reused, but a huge tensor does not lock twice its size.
+size_t block_bytes(size_t bytes) {
+  if (bytes <= kLargeBlockStep) return std::bit_ceil(std::max(bytes, kMinBlockBytes));
+  return (bytes + kLargeBlockStep - 1) / kLargeBlockStep * kLargeBlockStep;
+}
+
+struct Block {
+  void* data;
+  size_t bytes;
+  const Context* context;
+};
+
+class PinnedPool {
+ public:
+  Block take(const Context& context, size_t bytes) {
+    {
+      const std::lock_guard lock(mutex_);
+      const auto idle = std::ranges::find(idle_, bytes, &Block::bytes);
+      if (idle != idle_.end()) {
+        const Block block = *idle;
+        idle_.erase(idle);
+        idle_bytes_ -= bytes;
+        return block;
+      }
+    }
+    const Context::Scope scope(context);
+    void* data = nullptr;
+    const Result result = driver().allocate_pinned(&data, bytes, kPinnedForAllContexts);
+    if (result == Result::kSuccess) return {data, bytes, &context};
+    throw driver_error(result, fmt::format("pinning {} bytes of host memory", bytes),
+                       context.device());
+  }
+
+  void give(Block block) {
+    // Keeping it would only push out all the others.
+    if (block.bytes > kMaxIdlePinnedBytes) return free_later(block);
+    const std::lock_guard lock(mutex_);
+    idle_.push_front(block);
+    idle_bytes_ += block.bytes;
+    for (; idle_bytes_ > kMaxIdlePinnedBytes; idle_.pop_back()) {
+      idle_bytes_ -= idle_.back().bytes;
+      free_later(idle_.back());
+    }
+  }
+
+ private:
+  // The driver may wait for the device before it unlocks pages, and no caller is to wait for that.
+  void free_later(Block block) {
+    freeing_->post([block] {
+      const Context::Scope scope(*block.context);
+      driver().free_pinned(block.data);
+    });
+  }
+
+  const std::shared_ptr<Executor> freeing_ = std::make_shared<Executor>(1);
+  std::mutex mutex_;        // Guards all below.
+  std::deque<Block> idle_;  // The newest first.
+  size_t idle_bytes_ = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<Storage> allocate_pinned(const Context& context, size_t bytes) {
+  const Block block = per_process<PinnedPool>().take(context, block_bytes(bytes));
+  return std::make_shared<Storage>(block.data, [block, generation = fork_generation()] {
+    if (generation == fork_generation()) per_process<PinnedPool>().give(block);
+  });
+}
+
+}  // namespace farcall::detail::cuda
