@@ -129,10 +129,11 @@ class Group:
             raise self._explain(f"{', '.join(late)} did not shut down in {_SHUTDOWN_SECONDS:g} s")
 
     def _close_members(self) -> None:
+        output = self._output()  # Taken first, since members complain of each other's deaths.
         for member in self._members:
             member.close()
-        sys.stderr.write(self._output())  # For the test runner to show if the test fails.
         self._members = []
+        sys.stderr.write(output)  # For the test runner to show if the test fails.
 
     def _output(self) -> str:
         outputs = ((member.name, member.output()) for member in self._members)

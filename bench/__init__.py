@@ -1,0 +1,1 @@
+"""farcall beside torch RPC and the machine's floors, in one run. Start it with `./dev bench`."""

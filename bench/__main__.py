@@ -1,0 +1,72 @@
+"""Measures farcall beside torch RPC and the machine's floors, and prints a table."""
+
+import argparse
+import dataclasses
+import json
+import os
+import re
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+
+from bench.report import judge, table
+from bench.rows import Metric, Row, all_rows
+from bench.sampling import Samples
+from bench.sources import Source
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser.add_argument("filter", nargs="?", default="", help="a regex for the rows: 'shm/.*MiB'")
+    parser.add_argument("--list", action="store_true", help="name the rows and stop")
+    parser.add_argument("--quick", action="store_true", help="one short round")
+    parser.add_argument("--alone", action="store_true", help="farcall only, with no verdicts")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
+    return parser.parse_args()
+
+
+def measure(rows: list[Row], rounds: int, seconds: float) -> dict[Metric, list[Samples]]:
+    """Visits every source in each round, so that a slow minute falls on all of them."""
+    metrics = dict.fromkeys(metric for row in rows for metric in (row.ours, *row.rivals))
+    by_source: dict[Source, list[Metric]] = defaultdict(list)
+    for metric in metrics:
+        by_source[metric.source].append(metric)
+    samples: dict[Metric, list[Samples]] = defaultdict(list)
+    for number in range(1, rounds + 1):
+        for source, wanted in by_source.items():
+            print(f"round {number} of {rounds}: {source}", file=sys.stderr)
+            measured = source.measure([metric.name for metric in wanted], seconds)
+            for metric in wanted:
+                samples[metric].append(measured[metric.name])
+    return samples
+
+
+def describe_machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    processor = model[1] if model else os.uname().machine
+    versions = f"Python {sys.version.split()[0]}, torch {torch.__version__}"
+    return f"{len(os.sched_getaffinity(0))} cores of {processor}; {versions}"
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    rows = [row for row in all_rows() if re.search(arguments.filter, row.name)]
+    if not rows:
+        sys.exit(f"no row matches {arguments.filter!r}: see ./dev bench --list")
+    if arguments.list:
+        print(*(row.name for row in rows), sep="\n")
+        return
+    if arguments.alone:
+        rows = [Row(row.name, row.ours, unit=row.unit) for row in rows]
+    samples = measure(rows, *((1, 0.3) if arguments.quick else (3, 0.6)))
+    results = [judge(row, samples) for row in rows]
+    print(describe_machine(), table(results), sep="\n\n")
+    if arguments.json:
+        record = {"machine": describe_machine(), "rows": list(map(dataclasses.asdict, results))}
+        arguments.json.write_text(json.dumps(record, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

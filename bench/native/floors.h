@@ -1,0 +1,33 @@
+#pragma once
+
+#include <vector>
+
+#include "sampling.h"
+
+// Round trips with no RPC layer: what the machine allows.
+namespace bench {
+
+enum class Waiting { kBlocking, kSpinning };
+
+Samples spin_on_shared_memory(Seconds budget);
+Samples copy_there_and_back(size_t bytes, Seconds budget);
+Samples echo_over_tcp(size_t bytes, Waiting waiting, Seconds budget);
+
+// Over TensorPipe's shared-memory transport. The caller blocks, as it does in rpc_sync().
+Samples echo_over_tensorpipe(size_t bytes, Seconds budget);
+
+// What an echo sends, and where it comes back.
+struct Echo {
+  explicit Echo(size_t bytes) : request(bytes, 1), reply(bytes, 0) {}
+
+  // Also changes the request, so that a stale reply cannot pass next time.
+  void check() {
+    require(reply == request, "the reply equals the request");
+    request.back() = ++request.front();
+  }
+
+  std::vector<unsigned char> request;
+  std::vector<unsigned char> reply;
+};
+
+}  // namespace bench

@@ -1,0 +1,96 @@
+"""The table: what is compared with what, and the target."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from bench.sources import GoogleBenchmark, Program, PythonCrowd, PythonPair, Source
+from bench.targets import Faster, Target, Under, Within
+from bench.workloads import MIB
+
+TORCH = "torch.distributed.rpc"
+
+
+class Metric(NamedTuple):
+    source: Source
+    name: str
+    label: str
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    ours: Metric
+    rivals: tuple[Metric, ...] = ()  # The best of them counts.
+    target: Target | None = None
+    unit: str = "µs"
+
+
+def all_rows() -> list[Row]:
+    return [*_over("shm"), *_over("tcp"), *_futures()]
+
+
+def _floor(name: str, size_bytes: int) -> Metric:
+    return Metric(Program("farcall-bench-floors", str(size_bytes)), name, name)
+
+
+def _raw_sockets(size_bytes: int) -> tuple[Metric, ...]:
+    return _floor("tcp-blocking", size_bytes), _floor("tcp-spinning", size_bytes)
+
+
+def _over(transport: str) -> Iterator[Row]:
+    shm = transport == "shm"
+
+    def python(workload: str, target: Target | None = None, unit: str = "µs") -> Row:
+        ours = Metric(PythonPair("farcall", transport), workload, "farcall")
+        theirs = Metric(PythonPair(TORCH, transport), workload, "torch RPC")
+        return Row(f"{transport}/python/{workload}", ours, (theirs,), target, unit)
+
+    def beside(row: Row, floors: tuple[Metric, ...], target: Target | None = None) -> Row:
+        return Row(f"{row.name}/floor", row.ours, floors, target)
+
+    def crowd(figure: str, target: Target | None = None) -> Row:
+        ours = Metric(PythonCrowd("farcall", transport), figure, "farcall")
+        theirs = Metric(PythonCrowd(TORCH, transport), figure, "torch RPC")
+        return Row(f"{transport}/crowd/{figure}", ours, (theirs,), target)
+
+    def cpp(workload: str, *floors: Metric, target: Target | None = None, unit: str = "µs") -> Row:
+        ours = Metric(Program("farcall-bench-calls", transport), workload, "farcall")
+        return Row(f"{transport}/cpp/{workload}", ours, floors, target, unit)
+
+    yield python("int", Faster(15 if shm else 8))
+    yield python("add", Faster(10 if shm else 6))
+    yield python("4KiB", Faster(10 if shm else 6))
+    medium, large = python("1MiB", Faster(5) if shm else None), python("64MiB")
+    if shm:
+        yield from (medium, beside(medium, (_floor("memcpy", MIB),)))
+        yield from (large, beside(large, (_floor("memcpy", 64 * MIB),), Within(1.5)))
+    else:
+        yield from (medium, beside(medium, _raw_sockets(MIB), Within(1.5)))
+        yield from (large, beside(large, _raw_sockets(64 * MIB), Within(1.25)))
+    yield python("100-tensors", Faster(6 if shm else 4))
+    yield python("to-here")
+    yield python("async", Faster(15))
+    yield python("behind-blocked")
+    yield python("beside-blocked")
+    yield python("beside-large")
+    yield python("idle-cpu", Under(2), "% core")
+    yield crowd("per-call", Faster(1))
+    yield crowd("latency")
+    if shm:
+        echo = cpp("echo", _floor("tensorpipe", 64), target=Faster(5))
+        yield from (echo, beside(echo, (_floor("shm-spinning", 8),)))
+    else:
+        # farcall spins before it sleeps, so the socket that waits the same way is the spinning one.
+        echo = cpp("echo", _floor("tcp-spinning", 64), target=Within(1.5))
+        yield from (echo, beside(echo, (_floor("tcp-blocking", 64),)))
+    yield cpp("pipelined")
+    yield cpp("idle-cpu", target=Under(2), unit="% core")
+    yield cpp("memory", target=Under(30), unit="MB")
+
+
+def _futures() -> Iterator[Row]:
+    source = GoogleBenchmark("farcall-bench-futures")
+    direct = Metric(source, "direct_call", "direct call")
+    for name, benchmark in (("ready", "ready_future"), ("then", "then_on_complete_future")):
+        yield Row(f"future/{name}", Metric(source, benchmark, "farcall"), (direct,), unit="ns")

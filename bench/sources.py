@@ -1,0 +1,127 @@
+"""Where samples come from. Only one source has processes at a time: an idle torch worker spins."""
+
+import contextlib
+import importlib
+import itertools
+import json
+import os
+import secrets
+import subprocess
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from bench.sampling import Samples
+from bench.workloads import BETWEEN_TWO, all_to_all, call_everyone
+from farcall.testing import Group
+
+T = TypeVar("T")
+
+_LOOPBACK = {f"{user}_SOCKET_IFNAME": "lo" for user in ("FARCALL", "TP", "GLOO")}
+
+
+class Source(Protocol):
+    def measure(self, names: list[str], seconds: float) -> dict[str, Samples]: ...
+
+
+@dataclass(frozen=True)
+class PythonPair:
+    """Two Python workers, of which one calls the other."""
+
+    library: str
+    transport: str
+
+    def measure(self, names: list[str], seconds: float) -> dict[str, Samples]:
+        with _python_workers(self.library, self.transport, 2) as group:
+            return {
+                name: group.run(0, _using, self.library, BETWEEN_TWO[name], seconds)
+                for name in names
+            }
+
+
+@dataclass(frozen=True)
+class PythonCrowd:
+    """Eight Python workers on two cores, all calling each other."""
+
+    library: str
+    transport: str
+
+    def measure(self, names: list[str], seconds: float) -> dict[str, Samples]:
+        size, window = 8, 3 * seconds
+        two_cores = sorted(os.sched_getaffinity(0))[:2]
+        with _python_workers(self.library, self.transport, size, two_cores) as group:
+            group.run_all(_using, self.library, call_everyone, size)
+            start = time.monotonic() + seconds
+            by_worker = group.run_all(_using, self.library, all_to_all, size, start, window)
+        latencies = list(itertools.chain(*by_worker))
+        return {"latency": latencies, "per-call": [window * 1e6 / len(latencies)]}
+
+
+@dataclass(frozen=True)
+class Program:
+    """A C++ program that is given `argument`, a name and a duration, and prints samples."""
+
+    program: str
+    argument: str
+
+    def measure(self, names: list[str], seconds: float) -> dict[str, Samples]:
+        outputs = {name: _run(self.program, self.argument, name, str(seconds)) for name in names}
+        return {name: [float(line) for line in text.split()] for name, text in outputs.items()}
+
+
+@dataclass(frozen=True)
+class GoogleBenchmark:
+    """Each sample is the mean of one repetition, in nanoseconds."""
+
+    program: str
+
+    def measure(self, names: list[str], seconds: float) -> dict[str, Samples]:
+        repetitions = 5
+        output = _run(
+            self.program,
+            "--benchmark_format=json",
+            f"--benchmark_filter={'|'.join(names)}",
+            f"--benchmark_repetitions={repetitions}",
+            f"--benchmark_min_time={seconds / repetitions / 2}",
+        )
+        runs = json.loads(output)["benchmarks"]
+        if failed := [run["name"] for run in runs if run.get("error_occurred")]:
+            raise AssertionError(f"wrong results in {failed}")
+        return {name: [run["real_time"] for run in runs if run["name"] == name] for name in names}
+
+
+def _run(program: str, *arguments: str) -> str:
+    path = Path(os.environ["FARCALL_BUILD_DIR"], "bin", program)
+    env = os.environ | _LOOPBACK | {"FARCALL_SECRET": secrets.token_hex(16)}
+    return subprocess.check_output([path, *arguments], env=env, text=True, timeout=120)
+
+
+@contextlib.contextmanager
+def _python_workers(
+    library: str, transport: str, size: int, cores: list[int] | None = None
+) -> Iterator[Group]:
+    with Group(size, preload=[__name__], init=False, env=_LOOPBACK) as group:
+        if cores is not None:
+            group.run_all(os.sched_setaffinity, 0, cores)
+        ranks = {group.pid(rank): rank for rank in range(size)}
+        group.run_all(_join, library, transport, ranks, group.init_method)
+        yield group
+
+
+def _join(library: str, transport: str, ranks: dict[int, int], init_method: str) -> None:
+    warnings.simplefilter("ignore")  # torch RPC warns of its own use of deprecated parts.
+    torch.set_num_threads(1)
+    rpc = importlib.import_module(library)
+    narrowing = {"_transports": ["uv"], "_channels": ["basic"]} if transport == "tcp" else {}
+    options = rpc.TensorPipeRpcBackendOptions(init_method=init_method, **narrowing)
+    rank = ranks[os.getpid()]
+    rpc.init_rpc(f"worker{rank}", rank=rank, world_size=len(ranks), rpc_backend_options=options)
+
+
+def _using(library: str, workload: Callable[..., T], *args: Any) -> T:
+    return workload(importlib.import_module(library), *args)

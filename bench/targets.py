@@ -1,0 +1,39 @@
+"""What a row must reach. Every figure is a cost, so less is better."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Faster:
+    times: float
+
+    def is_met(self, ours: float, theirs: float) -> bool:
+        return theirs >= ours * self.times
+
+    def __str__(self) -> str:
+        return f"{self.times:g}x faster"
+
+
+@dataclass(frozen=True)
+class Within:
+    times: float
+
+    def is_met(self, ours: float, theirs: float) -> bool:
+        return ours <= theirs * self.times
+
+    def __str__(self) -> str:
+        return f"within {self.times:g}x"
+
+
+@dataclass(frozen=True)
+class Under:
+    limit: float
+
+    def is_met(self, ours: float, theirs: float) -> bool:
+        return ours < self.limit
+
+    def __str__(self) -> str:
+        return f"under {self.limit:g}"
+
+
+Target = Faster | Within | Under

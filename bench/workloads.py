@@ -1,0 +1,172 @@
+"""What runs inside the workers. `rpc` is any module with torch.distributed.rpc's API."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from bench.sampling import Samples, repeat, sample, time_call
+
+KIB = 1 << 10
+MIB = 1 << 20
+CALLEE = "worker1"
+
+_gate = threading.Semaphore(0)
+
+
+def echo(x: Any) -> Any:
+    return x
+
+
+def echo_many(*xs: Any) -> tuple[Any, ...]:
+    return xs
+
+
+def wait_at_gate() -> None:
+    _gate.acquire()
+
+
+def open_gate() -> None:
+    _gate.release()
+
+
+def _tensor_of(size_bytes: int) -> torch.Tensor:
+    return torch.rand(size_bytes // 4)
+
+
+def _time_small_call(rpc: ModuleType, to: str | int = CALLEE) -> float:
+    return time_call(lambda: rpc.rpc_sync(to, echo, args=(7,)), lambda reply: reply == 7)
+
+
+def echo_int(rpc: ModuleType, seconds: float) -> Samples:
+    return repeat(lambda: _time_small_call(rpc), seconds)
+
+
+def add(rpc: ModuleType, seconds: float) -> Samples:
+    a, b = torch.rand(2, 2), torch.rand(2, 2)
+    return sample(lambda: rpc.rpc_sync(CALLEE, torch.add, args=(a, b)), (a + b).equal, seconds)
+
+
+def echo_tensor(size_bytes: int, rpc: ModuleType, seconds: float) -> Samples:
+    x = _tensor_of(size_bytes)
+    # NumPy compares about as fast as the floors' memcmp, so the pauses between calls are alike.
+    expected = x.numpy()
+    return sample(
+        lambda: rpc.rpc_sync(CALLEE, echo, args=(x,)),
+        lambda reply: bool((reply.numpy() == expected).all()),
+        seconds,
+    )
+
+
+def echo_100_tensors(rpc: ModuleType, seconds: float) -> Samples:
+    xs = tuple(_tensor_of(KIB) for _ in range(100))
+    return sample(
+        lambda: rpc.rpc_sync(CALLEE, echo_many, args=xs),
+        lambda reply: all(x.equal(y) for x, y in zip(xs, reply, strict=True)),
+        seconds,
+    )
+
+
+def remote_to_here(rpc: ModuleType, seconds: float) -> Samples:
+    return sample(lambda: rpc.remote(CALLEE, echo, args=(7,)).to_here(), lambda x: x == 7, seconds)
+
+
+def async_calls(rpc: ModuleType, seconds: float) -> Samples:
+    """Microseconds a call, with a thousand in flight."""
+    numbers = list(range(1000))
+
+    def burst() -> list[int]:
+        futures = [rpc.rpc_async(CALLEE, echo, args=(number,)) for number in numbers]
+        return [future.wait() for future in futures]
+
+    return [us / len(numbers) for us in sample(burst, lambda got: got == numbers, seconds)]
+
+
+def behind_blocked_handler(rpc: ModuleType, seconds: float) -> Samples:
+    """The worst case: each small call is sent right behind one whose handler blocks."""
+
+    def measure() -> float:
+        blocked = rpc.rpc_async(CALLEE, wait_at_gate)
+        microseconds = _time_small_call(rpc)
+        rpc.rpc_sync(CALLEE, open_gate)
+        blocked.wait()
+        return microseconds
+
+    return repeat(measure, seconds)
+
+
+def beside_blocked_handler(rpc: ModuleType, seconds: float) -> Samples:
+    blocked = rpc.rpc_async(CALLEE, wait_at_gate)
+    samples = echo_int(rpc, seconds)
+    rpc.rpc_sync(CALLEE, open_gate)
+    blocked.wait()
+    return samples
+
+
+def beside_large_transfer(rpc: ModuleType, seconds: float) -> Samples:
+    """Small calls that start while another thread's 64 MiB echo is under way."""
+    x = _tensor_of(64 * MIB)
+
+    def during_one_transfer(thread: ThreadPoolExecutor) -> Samples:
+        samples: Samples = []
+        reply = thread.submit(rpc.rpc_sync, CALLEE, echo, (x,))
+        while not reply.done():
+            samples.append(_time_small_call(rpc))
+            time.sleep(0.001)  # Or else the quiet moments would supply nearly all the samples.
+        if not x.equal(reply.result()):
+            raise AssertionError("the large reply is wrong")
+        return samples
+
+    with ThreadPoolExecutor(1) as thread:
+        transfers = repeat(partial(during_one_transfer, thread), seconds)
+    return list(itertools.chain(*transfers))
+
+
+def idle_cpu(rpc: ModuleType, seconds: float) -> Samples:
+    """Percent of a core, for the busier of the two workers."""
+    echo_int(rpc, 0.05)
+    callee_before, start = rpc.rpc_sync(CALLEE, time.process_time), time.perf_counter()
+    caller_before = time.process_time()
+    time.sleep(max(seconds, 1))
+    caller = time.process_time() - caller_before
+    callee = rpc.rpc_sync(CALLEE, time.process_time) - callee_before
+    return [100 * max(caller, callee) / (time.perf_counter() - start)]
+
+
+def all_to_all(rpc: ModuleType, world_size: int, start: float, seconds: float) -> Samples:
+    """Calls each other worker in turn, from `start` on the monotonic clock, for that long."""
+    rank = rpc.get_worker_info().id
+    peers = itertools.cycle([(rank + step) % world_size for step in range(1, world_size)])
+    while time.monotonic() < start:
+        _time_small_call(rpc, next(peers))
+    samples: Samples = []
+    while time.monotonic() < start + seconds:
+        samples.append(_time_small_call(rpc, next(peers)))
+    return samples
+
+
+def call_everyone(rpc: ModuleType, world_size: int) -> None:
+    for rank in set(range(world_size)) - {rpc.get_worker_info().id}:
+        _time_small_call(rpc, rank)
+
+
+BETWEEN_TWO: dict[str, Callable[[ModuleType, float], Samples]] = {
+    "int": echo_int,
+    "add": add,
+    "4KiB": partial(echo_tensor, 4 * KIB),
+    "1MiB": partial(echo_tensor, MIB),
+    "64MiB": partial(echo_tensor, 64 * MIB),
+    "100-tensors": echo_100_tensors,
+    "to-here": remote_to_here,
+    "async": async_calls,
+    "behind-blocked": behind_blocked_handler,
+    "beside-blocked": beside_blocked_handler,
+    "beside-large": beside_large_transfer,
+    "idle-cpu": idle_cpu,
+}
