@@ -121,13 +121,18 @@ class Encoder {
       if (&tensors_[i].impl() == &tensor.impl()) return i;
     }
     if (tensors_.size() < kMaxScannedTensors) return tensors_.size();
-    return later_tensors_.try_emplace(&tensor.impl(), tensors_.size()).first->second;
+    for (; indexed_ < tensors_.size(); ++indexed_) {
+      later_tensors_.emplace(&tensors_[indexed_].impl(), indexed_);
+    }
+    const auto found = later_tensors_.find(&tensor.impl());
+    return found == later_tensors_.end() ? tensors_.size() : found->second;
   }
 
   Sink sink_;
   msgpack::packer<Sink> packer_{sink_};
   std::vector<Tensor>& tensors_;
   std::unordered_map<const TensorImpl*, size_t> later_tensors_;
+  size_t indexed_ = kMaxScannedTensors;  // Where later_tensors_ has got to in tensors_.
 };
 
 // A msgpack visitor. Returning false stops the parse.
@@ -176,9 +181,10 @@ class Decoder : public msgpack::null_visitor {
     Container array = close();
     if (array.marker == kNoMarker) return add(std::move(array.items));
     if (array.marker == kTupleMarker) return add(Tuple{std::move(array.items)});
-    if (array.items.empty()) return false;
+    if (array.items.empty() || array.items[0].kind() != Value::Kind::kBytes) return false;
     Pickle pickle{array.items[0].as_bytes().data, {}};
     for (size_t i = 1; i < array.items.size(); ++i) {
+      if (array.items[i].kind() != Value::Kind::kTensor) return false;
       pickle.tensors.push_back(array.items[i].as_tensor());
     }
     return add(std::move(pickle));

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "farcall/core/error.h"
+#include "farcall/core/log.h"
 #include "farcall/core/process.h"
 
 namespace farcall::detail {
@@ -43,7 +44,11 @@ class EventWatcher {
     } catch (const Error& error) {
       failure = error;
     }
-    watch.action(failure ? &*failure : nullptr);
+    try {
+      watch.action(failure ? &*failure : nullptr);
+    } catch (...) {
+      log_warning(std::string("what was to follow device work failed: ") + current_error().what());
+    }
     return true;
   }
 

@@ -12,7 +12,8 @@ class Fd {
   explicit Fd(int fd);  // A negative number gives an empty Fd, and leaves errno as it is.
   Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
   Fd& operator=(Fd&& other) noexcept {
-    std::swap(fd_, other.fd_);
+    Fd taken(std::move(other));
+    std::swap(fd_, taken.fd_);
     return *this;
   }
   ~Fd() { reset(); }

@@ -21,6 +21,16 @@ Future completed(Outcome outcome) {
   return Future(std::move(state));
 }
 
+// With what `compute` returns or throws.
+template <class Compute>
+void complete_with(const Promise& promise, Compute compute) {
+  try {
+    promise.try_set_value(compute());
+  } catch (...) {
+    promise.try_set_error(detail::current_error());
+  }
+}
+
 [[noreturn]] void throw_complete_already() {
   throw Error(ErrorKind::kInvalidArgument,
               "this future is complete already, and can be completed only once");
@@ -83,11 +93,7 @@ Future Future::then_value(std::function<Value(const Future&)> callback) const {
   Promise child;
   Future result = child.future();
   add_callback([child = std::move(child), callback = std::move(callback)](const Future& done) {
-    try {
-      child.try_set_value(callback(done));
-    } catch (...) {
-      child.try_set_error(detail::current_error());
-    }
+    complete_with(child, [&] { return callback(done); });
   });
   return result;
 }
@@ -97,13 +103,8 @@ Future Future::then_future(std::function<Future(const Future&)> callback) const 
   Future result = child.future();
   add_callback([child = std::move(child), callback = std::move(callback)](const Future& done) {
     try {
-      callback(done).add_callback([child](const Future& inner) {
-        if (auto error = inner.error()) {
-          child.try_set_error(std::move(*error));
-        } else {
-          child.try_set_value(inner.value());
-        }
-      });
+      callback(done).add_callback(
+          [child](const Future& inner) { complete_with(child, [&] { return inner.value(); }); });
     } catch (...) {
       child.try_set_error(detail::current_error());
     }
@@ -113,7 +114,9 @@ Future Future::then_future(std::function<Future(const Future&)> callback) const 
 
 Promise::Promise() : state_(std::make_shared<FutureState>()) { ++state_->promises_; }
 
-Promise::Promise(const Promise& other) : state_(other.state_) { ++state_->promises_; }
+Promise::Promise(const Promise& other) : state_(other.state_) {
+  if (state_) ++state_->promises_;
+}
 
 Promise& Promise::operator=(Promise other) noexcept {
   state_.swap(other.state_);

@@ -44,7 +44,8 @@ class Future {
   bool cancel() const;
 
   // Runs `callback` once this is complete, at once if it is so already. Callbacks run in the order
-  // added, with no lock held, on pool streams that have waited for the value.
+  // added, with no lock held, on pool streams that have waited for the value. So one must not
+  // wait for a later callback of the same future.
   void add_callback(Callback callback) const;
 
   // A future for what `callback` returns or throws. It takes this future, and returns a value,

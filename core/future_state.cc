@@ -14,6 +14,20 @@ constexpr int kMaxCallbackDepth = 16;
 thread_local int callback_depth = 0;
 thread_local std::deque<std::shared_ptr<FutureState>> postponed;
 
+// Pool streams that have waited for the value. On a failed device there are none, but the callback
+// must still run: it meets the same failure when it asks for the value, and can pass it on.
+std::vector<Stream> streams_for_callback(const ValueEvents& events) {
+  if (events.tensors().empty()) return {};
+  try {
+    std::vector<Stream> streams = events.pool_streams();
+    const StreamGuard guard(streams);
+    events.block_current_streams();
+    return streams;
+  } catch (const Error&) {
+    return {};
+  }
+}
+
 }  // namespace
 
 FutureState::~FutureState() {
@@ -85,6 +99,7 @@ void FutureState::add_callback(Future::Callback callback) {
   callbacks_.push_back(std::move(callback));
   if (!done()) {
     lock.unlock();
+    if (generation_ != fork_generation()) return;
     if (const auto source = source_.lock()) source->expedite(ticket_);
   } else if (!std::exchange(callbacks_due_, true)) {
     postponed.push_back(shared_from_this());
@@ -92,8 +107,9 @@ void FutureState::add_callback(Future::Callback callback) {
 }
 
 void FutureState::run_callbacks() {
+  std::shared_ptr<FutureState> self = shared_from_this();  // A callback may drop the caller's.
   if (callback_depth >= kMaxCallbackDepth) {
-    postponed.push_back(shared_from_this());
+    postponed.push_back(std::move(self));
     return;
   }
   drain_callbacks();
@@ -128,8 +144,7 @@ void FutureState::drain_callbacks() {
 void FutureState::invoke(const Future::Callback& callback) {
   ++callback_depth;
   try {
-    const StreamGuard streams(events_.pool_streams());
-    events_.block_current_streams();
+    const StreamGuard streams(streams_for_callback(events_));
     callback(Future(shared_from_this()));
   } catch (...) {
     log_warning(std::string("a future's callback failed: ") + current_error().what());

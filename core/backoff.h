@@ -1,0 +1,30 @@
+#pragma once
+
+#include <algorithm>
+#include <thread>
+
+#include "farcall/core/blocking.h"
+
+namespace farcall::detail {
+
+// The pauses between tries at something that gives no notice: short at first, then longer.
+class Backoff {
+ public:
+  explicit Backoff(Deadline deadline) : deadline_(deadline) {}
+
+  // False, at once, if the deadline has passed. Calls check_interrupt().
+  bool pause() {
+    const Deadline now = Clock::now();
+    if (now >= deadline_) return false;
+    std::this_thread::sleep_for(std::min(length_, deadline_ - now));
+    length_ = std::min<Duration>(length_ + length_ / 4, kInterruptInterval);
+    check_interrupt();
+    return true;
+  }
+
+ private:
+  Deadline deadline_;
+  Duration length_ = std::chrono::microseconds(250);
+};
+
+}  // namespace farcall::detail

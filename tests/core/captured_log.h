@@ -1,0 +1,38 @@
+#pragma once
+
+#include <glog/logging.h>
+
+#include <algorithm>
+#include <mutex>
+#include <string>
+#include <vector>
+
+namespace farcall::test {
+
+// What any thread logs during this object's life.
+class CapturedLog final : private google::LogSink {
+ public:
+  CapturedLog() { google::AddLogSink(this); }
+  ~CapturedLog() override { google::RemoveLogSink(this); }
+
+  // How many messages hold `text`.
+  int64_t count(std::string_view text) const {
+    const std::lock_guard lock(mutex_);
+    return std::ranges::count_if(messages_, [&](const std::string& message) {
+      return message.find(text) != std::string::npos;
+    });
+  }
+
+ private:
+  using google::LogSink::send;
+  void send(google::LogSeverity, const char*, const char*, int, const google::LogMessageTime&,
+            const char* message, size_t size) override {
+    const std::lock_guard lock(mutex_);
+    messages_.emplace_back(message, size);
+  }
+
+  mutable std::mutex mutex_;  // Guards messages_.
+  std::vector<std::string> messages_;
+};
+
+}  // namespace farcall::test

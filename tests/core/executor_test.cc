@@ -1,0 +1,135 @@
+#include "farcall/core/executor.h"
+
+#include <gmock/gmock.h>
+
+#include <latch>
+#include <thread>
+
+#include "farcall/core/blocking.h"
+#include "farcall/core/future.h"
+#include "tests/core/captured_log.h"
+
+namespace farcall::test {
+namespace {
+
+using detail::Executor;
+using ::testing::ElementsAre;
+
+// A task that waits on a latch keeps its turn, unlike one that waits on a future.
+class ExecutorTest : public ::testing::Test {
+ protected:
+  void occupy() {
+    executor_->post([this] {
+      occupied_.count_down();
+      vacate_.wait();
+    });
+    occupied_.wait();
+  }
+
+  void finish() {
+    vacate_.count_down();
+    executor_->stop(kNever);
+  }
+
+  const std::shared_ptr<Executor> executor_ = std::make_shared<Executor>(1);
+
+ private:
+  std::latch occupied_{1};
+  std::latch vacate_{1};
+};
+
+TEST_F(ExecutorTest, TasksOverTheLimitWaitAndRunInOrder) {
+  occupy();
+  std::vector<int> order;
+  executor_->post([&] { order.push_back(1); });
+  executor_->run_or_post([&] { order.push_back(2); });
+  executor_->post([&] { order.push_back(3); });
+  EXPECT_EQ(executor_->unfinished(), 4);
+  finish();
+  EXPECT_THAT(order, ElementsAre(1, 2, 3));
+  EXPECT_EQ(executor_->unfinished(), 0);
+}
+
+TEST_F(ExecutorTest, UnderTheLimitATaskMayRunOnTheCallersThread) {
+  std::thread::id runner;
+  executor_->run_or_post([&] {
+    runner = std::this_thread::get_id();
+    EXPECT_TRUE(detail::ThreadDuty::any());
+  });
+  EXPECT_EQ(runner, std::this_thread::get_id());
+  EXPECT_FALSE(detail::ThreadDuty::any());
+}
+
+TEST_F(ExecutorTest, ASpawnedTaskNeedsNoTurn) {
+  occupy();
+  const Promise unfinished;
+  executor_->spawn([&] { unfinished.set_value(executor_->unfinished()); });
+  EXPECT_EQ(unfinished.future().wait().as_int(), 1);
+  finish();
+}
+
+TEST_F(ExecutorTest, TasksThatWaitForTasksCannotExhaustIt) {
+  const std::function<int64_t(int)> nest = [&](int depth) -> int64_t {
+    if (depth == 0) return static_cast<int64_t>(executor_->unfinished());
+    const Promise inner;
+    executor_->post([&, inner, depth] { inner.set_value(nest(depth - 1)); });
+    return inner.future().wait().as_int();
+  };
+  EXPECT_EQ(nest(50), 50);
+  finish();
+}
+
+TEST_F(ExecutorTest, ATaskThatThrowsIsLoggedAndOthersGoOn) {
+  const CapturedLog log;
+  bool ran = false;
+  executor_->post([] { throw std::logic_error("clumsy"); });
+  executor_->post([&] { ran = true; });
+  finish();
+  EXPECT_TRUE(ran);
+  EXPECT_EQ(log.count("clumsy"), 1);
+}
+
+TEST_F(ExecutorTest, WhatATaskHoldsMayPostWhenItIsDropped) {
+  bool ran = false;
+  {
+    const Promise held;
+    held.future().add_callback([&](const Future&) { executor_->post([&] { ran = true; }); });
+    occupy();
+    executor_->post([held] {});
+  }
+  finish();
+  EXPECT_TRUE(ran);
+}
+
+TEST_F(ExecutorTest, StoppingGivesUpAtItsDeadlineAndLaterTasksStillRun) {
+  occupy();
+  executor_->stop(Clock::now());
+  bool ran = false;
+  executor_->post([&] { ran = true; });
+  finish();
+  EXPECT_TRUE(ran);
+}
+
+TEST(ExecutorLimitTest, ItIsReachedAndNeverPassed) {
+  constexpr int kLimit = 3;
+  const auto executor = std::make_shared<Executor>(kLimit);
+  std::latch together(kLimit);
+  for (int i = 0; i < kLimit; ++i) executor->post([&] { together.arrive_and_wait(); });
+  std::atomic<int> running = 0;
+  std::atomic<int> finished = 0;
+  const auto task = [&] {
+    EXPECT_LE(++running, kLimit);
+    std::this_thread::yield();
+    --running;
+    ++finished;
+  };
+  for (int i = 0; i < 500; ++i) {
+    executor->post(task);
+    executor->run_or_post(task);
+  }
+  executor->stop(kNever);
+  EXPECT_EQ(finished, 1000);
+}
+
+}  // namespace
+}  // namespace farcall::test
