@@ -35,6 +35,18 @@ Error missing_device_error(Device device) {
                       to_string(device), count)};
 }
 
+// A failure here has no caller to tell. It means that the process is ending or was forked, or that
+// its next use of the device will fail too.
+template <class Step>
+void clean_up(const Context& context, Step step) {
+  try {
+    const Context::Scope scope(context);
+    step();
+  } catch (const Error& error) {
+    log_debug(error.what());
+  }
+}
+
 }  // namespace
 
 Context& Context::of(Device device) {
@@ -99,13 +111,14 @@ EventHandle Context::take_event() {
 // A stream waits for what an event stood for when the wait was enqueued, so recording it anew
 // disturbs nobody.
 void Context::give_event(EventHandle event) noexcept {
-  if (generation_ != fork_generation()) return;
-  const std::lock_guard lock(mutex_);
-  if (idle_events_.size() < kMaxIdleEvents) {
-    idle_events_.push_back(event);
-  } else {
-    driver().destroy_event(event);
-  }
+  clean_up(*this, [&] {
+    const std::lock_guard lock(mutex_);
+    if (idle_events_.size() < kMaxIdleEvents) {
+      idle_events_.push_back(event);
+    } else {
+      check(driver().destroy_event(event), "destroying an event", device_);
+    }
+  });
 }
 
 // A pool of our own, since the settings of the device's default pool are the program's.
@@ -129,13 +142,10 @@ void* Context::take_memory(StreamHandle stream, size_t bytes) {
 }
 
 void Context::give_memory(void* data) noexcept {
-  try {
-    const Scope scope(*this);
+  clean_up(*this, [&] {
     check(driver().free_async(reinterpret_cast<DevicePointer>(data), freeing_stream_),
           "freeing memory", device_);
-  } catch (const Error& error) {
-    log_debug(error.what());  // The process is ending, or its next use of the device will fail too.
-  }
+  });
 }
 
 }  // namespace farcall::detail::cuda

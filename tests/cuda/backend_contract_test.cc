@@ -1,0 +1,176 @@
+#include "tests/cuda/backend_contract.h"
+
+#include <cstring>
+#include <set>
+
+#include "farcall/core/future.h"
+#include "farcall/core/storage.h"
+#include "tests/support/throws_error.h"
+
+namespace farcall::test {
+namespace {
+
+using detail::Event;
+using detail::Storage;
+
+constexpr Device kDevice = Device::cuda(0);
+constexpr size_t kBytes = 1000;
+
+// A backend, with memory for one trip from the host to the device and back. All of it is allocated
+// ahead, since a real driver may wait for stalled streams when it allocates.
+class Trip {
+ public:
+  explicit Trip(const BackendUnderTest& under_test) : backend(under_test.get()) {
+    detail::set_device_backend(backend);
+    std::memset(source->data(), 's', kBytes);
+    std::memset(landing->data(), '-', kBytes);
+    backend.copy(first, on_device->data(), landing->data(), kBytes);
+    finish(first);
+  }
+
+  void upload(Stream stream) const {
+    backend.copy(stream, on_device->data(), source->data(), kBytes);
+  }
+  void download(Stream stream) const {
+    backend.copy(stream, landing->data(), on_device->data(), kBytes);
+  }
+  bool arrived() const { return std::memcmp(landing->data(), source->data(), kBytes) == 0; }
+
+  void finish(Stream stream) const {
+    const Promise passed;
+    detail::when_passed({backend.record(stream)}, [passed](const std::exception* failure) {
+      passed.set_value(failure == nullptr ? "" : failure->what());
+    });
+    EXPECT_EQ(passed.future().wait().as_string(), "");
+  }
+
+  detail::DeviceBackend& backend;
+  const Stream first = backend.pool_stream(kDevice);
+  const Stream second = backend.pool_stream(kDevice);
+  const std::shared_ptr<Storage> source = backend.allocate_pinned(kDevice, kBytes);
+  const std::shared_ptr<Storage> landing = backend.allocate_pinned(kDevice, kBytes);
+  const std::shared_ptr<Storage> on_device = backend.allocate(first, kBytes);
+};
+
+bool passes_when_polled(const Event& event) {
+  for (int poll = 0; poll < 1000; ++poll) {
+    if (event.passed()) return true;
+  }
+  return false;
+}
+
+TEST_P(BackendContract, BytesTravelThroughEveryDeviceOnPoolAndDefaultStreams) {
+  const Trip trip(GetParam());
+  for (int index = 0; index < trip.backend.device_count(); ++index) {
+    const Device device = Device::cuda(index);
+    for (const Stream stream : {trip.backend.pool_stream(device), Stream{device}}) {
+      const auto near = trip.backend.allocate(stream, kBytes);
+      const auto far = trip.backend.allocate(stream, kBytes);
+      std::memset(trip.landing->data(), '-', kBytes);
+      trip.backend.copy(stream, near->data(), trip.source->data(), kBytes);
+      trip.backend.copy(stream, far->data(), near->data(), kBytes);
+      trip.backend.copy(stream, trip.landing->data(), far->data(), kBytes);
+      trip.finish(stream);
+      EXPECT_TRUE(trip.arrived()) << to_string(device);
+    }
+  }
+}
+
+TEST_P(BackendContract, NoCallWaitsForAStalledStreamAndItsEventPassesOnlyAfterwards) {
+  const Trip trip(GetParam());
+  auto stall = GetParam().stall(trip.first);
+  trip.upload(trip.first);
+  trip.download(trip.first);
+  const auto event = trip.backend.record(trip.first);
+  EXPECT_FALSE(passes_when_polled(*event));
+  EXPECT_FALSE(trip.arrived());
+  stall.reset();
+  trip.finish(trip.first);
+  EXPECT_TRUE(event->passed());
+  EXPECT_TRUE(trip.arrived());
+}
+
+TEST_P(BackendContract, AnEventHoldsBackAnotherStreamEvenAfterItIsDropped) {
+  const Trip trip(GetParam());
+  auto stall = GetParam().stall(trip.first);
+  trip.upload(trip.first);
+  trip.backend.record(trip.first)->block(trip.second);
+  trip.download(trip.second);
+  EXPECT_FALSE(passes_when_polled(*trip.backend.record(trip.second)));
+  stall.reset();
+  trip.finish(trip.second);
+  EXPECT_TRUE(trip.arrived());
+}
+
+TEST_P(BackendContract, AnEventHoldsBackTheDefaultStreamOfAnyDevice) {
+  const Trip trip(GetParam());
+  const Stream other{Device::cuda(trip.backend.device_count() - 1)};
+  trip.finish(other);
+  auto stall = GetParam().stall(trip.first);
+  trip.upload(trip.first);
+  trip.backend.record(trip.first)->block(other);
+  EXPECT_FALSE(passes_when_polled(*trip.backend.record(other)));
+  stall.reset();
+  trip.finish(other);
+}
+
+TEST_P(BackendContract, PoolStreamsDoNotWaitForTheDefaultStream) {
+  const Trip trip(GetParam());
+  const auto stall = GetParam().stall(Stream{kDevice});
+  trip.upload(trip.first);
+  trip.download(trip.first);
+  trip.finish(trip.first);
+  EXPECT_TRUE(trip.arrived());
+}
+
+TEST_P(BackendContract, PoolStreamsAreAFixedSetTakenInTurn) {
+  std::set<void*> handles;
+  for (int i = 0; i < 1000; ++i) handles.insert(GetParam().get().pool_stream(kDevice).handle);
+  EXPECT_GE(handles.size(), 2);
+  EXPECT_LE(handles.size(), 32);
+  EXPECT_FALSE(handles.contains(nullptr));
+}
+
+TEST_P(BackendContract, DroppedMemoryStaysValidForTheStreamThatAllocatedIt) {
+  const Trip trip(GetParam());
+  auto dropped = trip.backend.allocate(trip.first, kBytes);
+  trip.backend.copy(trip.first, dropped->data(), trip.source->data(), kBytes);
+  trip.finish(trip.first);
+  auto stall = GetParam().stall(trip.first);
+  trip.backend.copy(trip.first, trip.landing->data(), dropped->data(), kBytes);
+  dropped.reset();
+  trip.finish(trip.second);
+  const auto successor = trip.backend.allocate(trip.second, kBytes);
+  trip.backend.copy(trip.second, successor->data(), trip.on_device->data(), kBytes);
+  trip.finish(trip.second);
+  stall.reset();
+  trip.finish(trip.first);
+  EXPECT_TRUE(trip.arrived());
+}
+
+TEST_P(BackendContract, PinnedMemoryIsReused) {
+  detail::DeviceBackend& backend = GetParam().get();
+  const void* first = backend.allocate_pinned(kDevice, 100'000)->data();
+  EXPECT_EQ(backend.allocate_pinned(kDevice, 99'999)->data(), first);
+}
+
+TEST_P(BackendContract, NothingAtAllCanBeAllocatedAndCopied) {
+  const Trip trip(GetParam());
+  EXPECT_NO_THROW(trip.backend.copy(trip.first, trip.backend.allocate(trip.first, 0)->data(),
+                                    trip.backend.allocate_pinned(kDevice, 0)->data(), 0));
+  trip.finish(trip.first);
+}
+
+TEST_P(BackendContract, ADeviceThatIsNotThereIsNamed) {
+  detail::DeviceBackend& backend = GetParam().get();
+  for (const Device device : {Device::cuda(backend.device_count()), Device::cpu()}) {
+    const auto refused = throws_error(ErrorKind::kInvalidArgument, to_string(device));
+    EXPECT_THAT([&] { backend.pool_stream(device); }, refused);
+    EXPECT_THAT([&] { backend.record({device}); }, refused);
+    EXPECT_THAT([&] { backend.allocate({device}, 1); }, refused);
+    EXPECT_THAT([&] { backend.allocate_pinned(device, 1); }, refused);
+  }
+}
+
+}  // namespace
+}  // namespace farcall::test

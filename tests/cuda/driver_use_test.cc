@@ -1,0 +1,162 @@
+// How the CUDA backend uses the driver, seen from a fake one.
+
+#include <gtest/gtest.h>
+
+#include "farcall/core/future.h"
+#include "farcall/cuda/cuda_backend.h"
+#include "farcall/cuda/pinned_pool.h"
+#include "tests/cuda/backend_contract.h"
+#include "tests/cuda/fake_driver.h"
+#include "tests/support/child_process.h"
+#include "tests/support/throws_error.h"
+
+namespace farcall::test {
+namespace {
+
+using detail::cuda_backend;
+using ::testing::ElementsAre;
+namespace cuda = detail::cuda;
+
+constexpr Device kFirst = Device::cuda(0);
+constexpr Device kSecond = Device::cuda(1);
+
+std::shared_ptr<void> stall_fake(Stream stream) {
+  fake_driver().device.hold(stream);
+  return {nullptr, [stream](void*) { fake_driver().device.resume(stream); }};
+}
+
+INSTANTIATE_TEST_SUITE_P(Backends, BackendContract,
+                         ::testing::Values(BackendUnderTest{"fake_cuda", cuda_backend, stall_fake}),
+                         ::testing::PrintToStringParamName());
+
+// Runs `body` in a new process of this program, in which CUDA has not been used.
+void expect_passes_afresh(const std::function<void()>& body) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto run = [&] {
+    detail::set_device_backend(cuda_backend());
+    body();
+    _exit(::testing::Test::HasFailure() ? 1 : 0);
+  };
+  EXPECT_EXIT(run(), ::testing::ExitedWithCode(0), "");
+}
+
+TEST(FirstUseTest, ADeviceGetsOneContextAndOnlyWhenATensorAppears) {
+  expect_passes_afresh([] {
+    Future::ready(Tensor::of<int>({1}))
+        .then([](const Future& done) { return done.value(); })
+        .wait();
+    EXPECT_EQ(cuda_backend().current_device(), kFirst);
+    EXPECT_FALSE(fake_driver().initialized);
+    EXPECT_EQ(cuda_backend().device_count(), 2);
+    EXPECT_THAT(fake_driver().context_retains, ElementsAre(0, 0));
+    Future::ready(Tensor::empty({1}, DType::kInt32, kSecond)).wait();
+    EXPECT_THAT(fake_driver().context_retains, ElementsAre(0, 1));
+  });
+}
+
+TEST(FirstUseTest, ADriverThatCannotStartMeansNoDevicesAndIsQuoted) {
+  expect_passes_afresh([] {
+    fake_driver().init_result = cuda::Result::kOutOfMemory;
+    EXPECT_EQ(cuda_backend().device_count(), 0);
+    EXPECT_THAT([] { cuda_backend().pool_stream(kFirst); },
+                throws_error(ErrorKind::kFailed, "CUDA_ERROR_OUT_OF_MEMORY"));
+  });
+}
+
+TEST(FirstUseTest, AChildForkedBeforeItMayUseCuda) {
+  expect_passes_afresh([] {
+    cuda_backend().current_device();
+    EXPECT_TRUE(passes_in_child([] { EXPECT_TRUE(cuda_backend().record({kFirst})->passed()); }));
+  });
+}
+
+class DriverUseTest : public ::testing::Test {
+ protected:
+  DriverUseTest() { detail::set_device_backend(backend_); }
+
+  // So that no release is under way, from this test or an earlier one.
+  void SetUp() override { driver_.device.settle(); }
+  void TearDown() override { driver_.device.settle(); }
+
+  detail::DeviceBackend& backend_ = cuda_backend();
+  FakeDriver& driver_ = fake_driver();
+};
+
+TEST_F(DriverUseTest, AChildForkedLaterGetsAnErrorAndNeverCallsTheDriver) {
+  auto event = backend_.record({kFirst});
+  auto memory = backend_.allocate({kFirst}, 1);
+  auto pinned = backend_.allocate_pinned(kFirst, 1);
+  EXPECT_TRUE(passes_in_child([&] {
+    const auto refused = throws_error(ErrorKind::kFailed, "'spawn'");
+    EXPECT_EQ(backend_.device_count(), 0);
+    EXPECT_THAT([&] { backend_.allocate_pinned(kFirst, 1); }, refused);
+    EXPECT_THAT([&] { event->passed(); }, refused);
+    event.reset();
+    memory.reset();
+    pinned.reset();
+    EXPECT_FALSE(fake_driver().initialized);
+  }));
+}
+
+TEST_F(DriverUseTest, TheCallersContextAndCaptureModeAreLeftAsTheyWere) {
+  const auto use = [&](Device device) {
+    const Stream stream = backend_.pool_stream(device);
+    backend_.record(stream)->passed();
+    EXPECT_THROW(backend_.allocate(stream, FakeDriver::kMemoryBytes + 1), Error);
+  };
+  {
+    const cuda::Context::Scope programs_own(cuda::Context::of(kSecond));
+    use(kFirst);
+    EXPECT_EQ(backend_.current_device(), kSecond);
+  }
+  use(kSecond);
+  int index = 0;
+  EXPECT_NE(cuda::driver().device_of_current_context(&index), cuda::Result::kSuccess);
+  EXPECT_EQ(fake_capture_mode(), 0);
+}
+
+TEST_F(DriverUseTest, EventsAreReusedAndFewAreKeptIdle) {
+  const int made = driver_.events_made;
+  for (int i = 0; i < 100; ++i) backend_.record({kFirst});
+  EXPECT_LE(driver_.events_made, made + 1);
+  std::vector<std::shared_ptr<detail::Event>> events(5000);
+  for (auto& event : events) event = backend_.record({kFirst});
+  events.clear();
+  EXPECT_LT(driver_.live_events, 2000);
+}
+
+TEST_F(DriverUseTest, DeviceMemoryGoesBackToTheDriver) {
+  const size_t live = driver_.device.counts().live_allocations;
+  backend_.allocate({kSecond}, 100);
+  driver_.device.settle();
+  EXPECT_EQ(driver_.device.counts().live_allocations, live);
+}
+
+TEST_F(DriverUseTest, IdlePinnedMemoryIsBounded) {
+  constexpr size_t kBound = cuda::kMaxIdlePinnedBytes;
+  std::vector<std::shared_ptr<detail::Storage>> blocks{
+      backend_.allocate_pinned(kFirst, 2 * kBound)};
+  for (int i = 0; i < 8; ++i) blocks.push_back(backend_.allocate_pinned(kFirst, kBound / 4));
+  EXPECT_GE(driver_.pinned_bytes, 4 * kBound);
+  blocks.clear();
+  for (size_t bytes = 0; (bytes = driver_.pinned_bytes) > kBound;) driver_.pinned_bytes.wait(bytes);
+  EXPECT_EQ(driver_.pinned_bytes, kBound);
+}
+
+TEST_F(DriverUseTest, ALackOfMemoryNamesTheSizeAndTheDevice) {
+  constexpr size_t kTooMuch = 2 * FakeDriver::kMemoryBytes;
+  EXPECT_THAT([&] { backend_.allocate({kSecond}, kTooMuch); },
+              throws_error(ErrorKind::kFailed, "allocating 2199023255552 bytes on cuda:1 failed"));
+  EXPECT_THAT([&] { backend_.allocate_pinned(kFirst, kTooMuch); },
+              throws_error(ErrorKind::kFailed, "pinning 2199023255552 bytes"));
+}
+
+TEST_F(DriverUseTest, AFailedKernelShowsWhenItsEventIsPolled) {
+  const auto event = backend_.record({kFirst});
+  driver_.device.set_failed(true);
+  EXPECT_THAT([&] { event->passed(); }, throws_error(ErrorKind::kFailed, "launch failure"));
+  driver_.device.set_failed(false);
+}
+
+}  // namespace
+}  // namespace farcall::test

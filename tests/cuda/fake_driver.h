@@ -1,0 +1,31 @@
+#pragma once
+
+#include <atomic>
+
+#include "farcall/cuda/driver_api.h"
+#include "tests/support/simulated_device.h"
+
+namespace farcall::test {
+
+// The state of a stand-in for libcuda, which runs its work on a simulated device. Like the driver
+// it refuses a call made in the wrong context. It also refuses flags that would make work wait, and
+// has no function that synchronises.
+struct FakeDriver {
+  static constexpr size_t kMemoryBytes = size_t{1} << 40;
+
+  SimulatedDevice device;  // Stream handles are this device's.
+  std::atomic<detail::cuda::Result> init_result{};
+  std::atomic<bool> initialized = false;
+  std::array<int, SimulatedDevice::kDeviceCount> context_retains{};
+  std::atomic<int> events_made = 0;
+  std::atomic<int> live_events = 0;
+  std::atomic<size_t> pinned_bytes = 0;
+};
+
+// A forked child has its own.
+FakeDriver& fake_driver();
+
+// The calling thread's.
+int& fake_capture_mode();
+
+}  // namespace farcall::test
