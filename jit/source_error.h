@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string_view>
+
+#include "farcall/core/error.h"
+#include "farcall/jit/script_function.h"
+
+namespace farcall::detail::jit {
+
+// A place in a script's text, in bytes from its start.
+using Offset = uint32_t;
+
+// A kScript error: "file:line: message", then that line, then a caret under `offset`.
+Error source_error(const ScriptSource& source, Offset offset, std::string_view message);
+
+}  // namespace farcall::detail::jit
