@@ -13,6 +13,10 @@ namespace detail {
 
 using Builtin = std::function<Future(const List& args)>;
 
+// The runtime's own builtins are named so, and users' cannot be.
+inline constexpr std::string_view kReservedPrefix = "farcall.";
+void check_builtin_name(const std::string& name);
+
 void add_builtin(std::string name, Builtin builtin);
 
 // Builtins live as long as the process. Throws if there is none of that name.
@@ -33,7 +37,8 @@ decltype(auto) argument(const std::string& name, const List& args, size_t index)
 template <class Result, class... Parameters, size_t... kIndices>
 Future call_typed(const std::string& name, const std::function<Result(Parameters...)>& function,
                   const List& args, std::index_sequence<kIndices...>) {
-  if (args.size() != sizeof...(kIndices)) throw_argument_count(name, sizeof...(kIndices), args.size());
+  if (args.size() != sizeof...(kIndices))
+    throw_argument_count(name, sizeof...(kIndices), args.size());
   if constexpr (std::is_same_v<Result, Future>) {
     return function(argument<Parameters>(name, args, kIndices)...);
   } else if constexpr (std::is_void_v<Result>) {
@@ -60,6 +65,7 @@ Builtin make_builtin(std::string name, std::function<Result(Parameters...)> func
 // taken.
 template <class F>
 void define_builtin(const std::string& name, F function) {
+  detail::check_builtin_name(name);
   detail::add_builtin(name, detail::make_builtin(name, std::function(std::move(function))));
 }
 

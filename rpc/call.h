@@ -28,4 +28,20 @@ class Call {
 // The call whose handler this thread is in. Throws if there is none.
 Call current_call();
 
+namespace detail {
+
+// Makes `call` this thread's current call until the end of the scope.
+class CallScope {
+ public:
+  explicit CallScope(const std::shared_ptr<IncomingCall>& call);
+  ~CallScope();
+  CallScope(const CallScope&) = delete;
+  CallScope& operator=(const CallScope&) = delete;
+
+ private:
+  const std::shared_ptr<IncomingCall>* outer_;
+};
+
+}  // namespace detail
+
 }  // namespace farcall

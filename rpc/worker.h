@@ -80,6 +80,7 @@ class Worker {
   // For farcall's own use. It serves nothing until start().
   Worker(std::shared_ptr<detail::Agent> agent, Duration rpc_timeout);
   void start();
+  bool has_shut_down() const;
   Duration rpc_timeout() const;
   detail::Traffic traffic() const;
   size_t pending_calls() const;

@@ -3,16 +3,11 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <utility>
-#include <vector>
 
-#include "farcall/core/device.h"
+#include "farcall/core/device_map.h"
 #include "farcall/core/time.h"
 
 namespace farcall {
-
-// Pairs of a device here and the one where its tensors land on a peer. Replies use the inverse.
-using DeviceMap = std::vector<std::pair<Device, Device>>;
 
 struct Options {
   // If absent, RANK and WORLD_SIZE, which torchrun sets.

@@ -9,7 +9,7 @@
 #include <cerrno>
 #include <cstring>
 
-#include "farcall/agent/rendezvous/backoff.h"
+#include "farcall/core/backoff.h"
 
 namespace farcall::detail {
 namespace {

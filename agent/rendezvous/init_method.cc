@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <charconv>
 
-#include "farcall/agent/rendezvous/environment.h"
+#include "farcall/core/environment.h"
 #include "farcall/core/error.h"
 
 namespace farcall::detail {

@@ -8,7 +8,7 @@
 #include <memory>
 
 #include "farcall/agent/rendezvous/address.h"
-#include "farcall/agent/rendezvous/environment.h"
+#include "farcall/core/environment.h"
 #include "farcall/core/error.h"
 
 namespace farcall::detail {

@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
-#include "farcall/agent/rendezvous/environment.h"
 #include "farcall/agent/rendezvous/interfaces.h"
 #include "farcall/agent/rendezvous/roll_call.h"
 #include "farcall/agent/rendezvous/store_access.h"
 #include "farcall/core/blocking.h"
+#include "farcall/core/environment.h"
 
 namespace farcall::detail {
 namespace {

@@ -10,7 +10,7 @@
 #include <cerrno>
 #include <filesystem>
 
-#include "farcall/agent/rendezvous/environment.h"
+#include "farcall/core/environment.h"
 #include "farcall/core/error.h"
 #include "farcall/core/fd.h"
 
@@ -22,8 +22,8 @@ namespace fs = std::filesystem;
 constexpr size_t kMaxFileBytes = 4096;
 
 void start_sodium() {
-  static const int kStatus = sodium_init();
-  if (kStatus < 0) throw Error(ErrorKind::kFailed, "libsodium could not be initialised");
+  static const int status = sodium_init();
+  if (status < 0) throw Error(ErrorKind::kFailed, "libsodium could not be initialised");
 }
 
 const unsigned char* bytes_of(std::string_view text) {

@@ -2,8 +2,8 @@
 
 #include <fmt/core.h>
 
-#include "farcall/agent/rendezvous/backoff.h"
 #include "farcall/agent/rendezvous/file_store.h"
+#include "farcall/core/backoff.h"
 
 namespace farcall::detail {
 namespace {

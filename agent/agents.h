@@ -1,0 +1,34 @@
+#pragma once
+
+#include <map>
+
+#include "farcall/core/device_map.h"
+#include "farcall/core/fd.h"
+#include "farcall/rpc/agent.h"
+
+// The ways to get an Agent.
+namespace farcall::detail {
+
+struct GroupSettings {
+  std::string name;
+  int rank = 0;
+  int world_size = 1;
+  std::string init_method;
+  Duration join_timeout{};  // Zero for none.
+  Duration heartbeat_limit = std::chrono::seconds(60);
+  int max_running_handlers = 1;
+  std::map<std::string, DeviceMap> device_maps;
+  bool shared_memory = true;
+  bool multi_lane = true;
+};
+
+// Returns when the whole group has joined.
+std::shared_ptr<Agent> join_group(const GroupSettings& settings);
+
+// A private group of two, on the ends of a socket pair, in which only the first calls the second.
+// Holding an end is all the authentication there is.
+enum class PairEnd : uint8_t { kCaller, kServer };
+std::shared_ptr<Agent> join_pair(Fd socket, PairEnd end, const std::string& server_name,
+                                 int max_running_handlers);
+
+}  // namespace farcall::detail

@@ -1,0 +1,110 @@
+#include "farcall/agent/channel/lane_socket.h"
+
+#include <sys/socket.h>
+
+#include <array>
+#include <cerrno>
+#include <utility>
+
+#include "farcall/core/error.h"
+
+namespace farcall::detail {
+namespace {
+
+constexpr size_t kLengthBytes = sizeof(uint64_t);
+constexpr size_t kMaxUnannouncedBytes = size_t{1} << 20;
+
+// What is left of the length and the block.
+std::array<iovec, 2> remainder(uint64_t& length, std::span<char> block, size_t moved) {
+  const size_t of_length = std::min(moved, kLengthBytes);
+  const std::span rest = block.subspan(moved - of_length);
+  return {{{reinterpret_cast<char*>(&length) + of_length, kLengthBytes - of_length},
+           {rest.data(), rest.size()}}};
+}
+
+}  // namespace
+
+void LaneSocket::attach(Fd socket) {
+  if (failure_) return;
+  socket_ = std::move(socket);
+  advance();
+}
+
+void LaneSocket::read(std::optional<std::span<char>> into, Done done) {
+  if (failure_) return done(failure_, {});
+  reads_.push_back({into, std::move(done)});
+  if (reads_.size() == 1) advance();
+}
+
+void LaneSocket::write(std::span<const char> block, Done done) {
+  if (failure_) return done(failure_, {});
+  writes_.push_back(
+      {std::span(const_cast<char*>(block.data()), block.size()), std::move(done), block.size()});
+  if (writes_.size() == 1) advance();
+}
+
+void LaneSocket::fail(const std::string& reason) {
+  if (failure_) return;
+  failure_ = reason;
+  loop_.unwatch(socket_.get());
+  socket_.reset();
+  for (const Operation& read : std::exchange(reads_, {})) read.done(failure_, {});
+  for (const Operation& write : std::exchange(writes_, {})) write.done(failure_, {});
+}
+
+void LaneSocket::advance() {
+  if (!socket_) return;
+  const auto self = shared_from_this();
+  const auto run = [&](std::deque<Operation>& queue, bool (LaneSocket::*step)(Operation&)) {
+    while (!queue.empty() && (this->*step)(queue.front())) {
+      queue.front().done(std::nullopt, *queue.front().block);
+      queue.pop_front();
+    }
+  };
+  try {
+    run(reads_, &LaneSocket::read_some);
+    run(writes_, &LaneSocket::write_some);
+    const int events =
+        (reads_.empty() ? 0 : EventLoop::kReadable) | (writes_.empty() ? 0 : EventLoop::kWritable);
+    if (std::exchange(watched_events_, events) == events) return;
+    loop_.watch(socket_.get(), events, [self] { self->advance(); });
+  } catch (const Error& error) {
+    fail(error.what());
+  }
+}
+
+// Each returns whether the operation is finished.
+bool LaneSocket::read_some(Operation& read) {
+  while (true) {
+    if (read.moved >= kLengthBytes) {
+      if (!read.block && read.length <= kMaxUnannouncedBytes) {
+        read.own_block.resize(read.length);
+        read.block = read.own_block;
+      }
+      if (!read.block || read.block->size() != read.length) {
+        throw Error(ErrorKind::kFailed, "a block has the wrong length");
+      }
+      if (read.moved == kLengthBytes + read.length) return true;
+    }
+    auto pieces = remainder(read.length, read.block.value_or(std::span<char>()), read.moved);
+    msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
+    if (!count_moved(read, recvmsg(socket_.get(), &message, MSG_DONTWAIT))) return false;
+  }
+}
+
+bool LaneSocket::write_some(Operation& write) {
+  auto pieces = remainder(write.length, *write.block, write.moved);
+  const msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
+  count_moved(write, sendmsg(socket_.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL));
+  return write.moved == kLengthBytes + write.length;
+}
+
+// False if the socket would block.
+bool LaneSocket::count_moved(Operation& operation, ssize_t result) {
+  if (result == 0) throw Error(ErrorKind::kFailed, "the connection was closed");
+  if (result < 0 && errno != EAGAIN) throw errno_error("moving a tensor");
+  operation.moved += std::max<ssize_t>(result, 0);
+  return result > 0;
+}
+
+}  // namespace farcall::detail

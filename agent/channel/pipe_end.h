@@ -1,0 +1,59 @@
+#pragma once
+
+#include <tensorpipe/core/pipe.h>
+
+#include <mutex>
+#include <unordered_map>
+
+#include "farcall/agent/channel/transfer.h"
+#include "farcall/agent/io/event_loop.h"
+
+namespace farcall::detail {
+
+// One link's transfers over one TensorPipe pipe, which is opened only when there is one. They go in
+// slices, each a TensorPipe message named by its transfer's id. For the loop's thread only, but for
+// the news.
+class PipeEnd : public std::enable_shared_from_this<PipeEnd> {
+ public:
+  using Open = std::function<std::shared_ptr<tensorpipe::Pipe>()>;
+
+  // With no `open`, the peer opens the pipe. `wake` runs whenever there is news.
+  PipeEnd(std::shared_ptr<EventLoop> loop, Open open, Task wake)
+      : loop_(std::move(loop)), open_(std::move(open)), wake_(std::move(wake)) {}
+
+  void attach(std::shared_ptr<tensorpipe::Pipe> pipe);
+  void send(Transfer transfer);
+  void receive(Transfer transfer);
+  void fail(const std::string& reason);
+
+  // From any thread. The news are the transfers that have arrived, or a failure, which is thrown.
+  bool has_news() const { return has_news_; }
+  void take_news(std::vector<uint64_t>& arrived);
+
+ private:
+  void advance();
+  void write_slice();
+  void read_descriptor();
+  void read_slice();
+  void report(const std::function<void()>& change);
+
+  // A TensorPipe callback that keeps `memory` alive, and goes on with `next` on the loop.
+  std::function<void(const tensorpipe::Error&)> then(std::vector<Tensor> memory, Task next);
+
+  const std::shared_ptr<EventLoop> loop_;
+  Open open_;
+  const Task wake_;
+  std::shared_ptr<tensorpipe::Pipe> pipe_;
+  bool failed_ = false;
+  TransferQueue outgoing_;
+  int slices_in_flight_ = 0;
+  std::unordered_map<uint64_t, Transfer> incoming_;
+  std::optional<tensorpipe::Descriptor> next_slice_;  // It may come before its transfer is named.
+
+  std::atomic<bool> has_news_{false};
+  std::mutex news_mutex_;  // Guards all below.
+  std::vector<uint64_t> arrived_;
+  std::optional<std::string> failure_;
+};
+
+}  // namespace farcall::detail

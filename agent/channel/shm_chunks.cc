@@ -1,0 +1,134 @@
+#include "farcall/agent/channel/shm_chunks.h"
+
+#include <mutex>
+#include <unordered_map>
+
+#include "farcall/agent/channel/transfer.h"
+
+namespace farcall::detail {
+namespace {
+
+// Small enough that the receiver starts soon, and large enough that the positions seldom move.
+constexpr size_t kChunkBytes = size_t{64} << 10;
+constexpr int kChunksPerPump = 8;
+
+// A chunk is this and then its bytes, each padded to a cache line, and is published whole.
+struct ChunkHeader {
+  uint64_t transfer;
+  uint64_t bytes;
+};
+
+constexpr size_t padded(size_t bytes) { return (bytes + 63) / 64 * 64; }
+constexpr size_t kHeaderRoom = padded(sizeof(ChunkHeader));
+constexpr size_t kChunkRoom = kHeaderRoom + kChunkBytes;
+
+class ShmChunks final : public TensorChannel {
+ public:
+  explicit ShmChunks(std::shared_ptr<ShmSegment> segment)
+      : segment_(std::move(segment)),
+        reader_(segment_->chunk_reader()),
+        writer_(segment_->chunk_writer()) {}
+
+  Channel kind() const override { return Channel::kShmChunks; }
+
+  void send(uint64_t id, std::vector<Tensor> tensors) override {
+    const std::lock_guard lock(mutex_);
+    outgoing_.add({id, std::move(tensors)});
+    sending_ = true;
+  }
+
+  void receive(uint64_t id, std::vector<Tensor> into) override {
+    incoming_.try_emplace(id, id, std::move(into));
+  }
+
+  bool pump(std::vector<uint64_t>& arrived) override {
+    int moved = 0;
+    for (int i = 0; i < kChunksPerPump && sending_ && put_chunk(); ++i) ++moved;
+    for (int i = 0; i < kChunksPerPump && take_chunk(arrived); ++i) ++moved;
+    return moved != 0;
+  }
+
+  bool has_work_in_hand() const override { return sending_; }
+
+  bool prepare_to_sleep() override {
+    segment_->await(ShmSegment::kBytes);
+    if (sending_) segment_->await(ShmSegment::kRoom);
+    ChunkHeader header{};
+    return next_destination(header) == nullptr &&
+           !(sending_ && writer_.room(kChunkRoom) == kChunkRoom);
+  }
+
+ private:
+  bool put_chunk() {
+    if (writer_.room(kChunkRoom) < kChunkRoom) return false;
+    std::optional<Transfer> finished;  // Dropped after the lock.
+    const std::lock_guard lock(mutex_);
+    Transfer& transfer = outgoing_.current();
+    const ChunkHeader header{transfer.id(), std::min(kChunkBytes, transfer.remaining_bytes())};
+    writer_.put(&header, sizeof header);
+    writer_.skip(kHeaderRoom - sizeof header);
+    for (size_t left = header.bytes; left != 0;) {
+      const std::span<char> piece = transfer.take_piece(left);
+      writer_.put(piece.data(), piece.size());
+      left -= piece.size();
+    }
+    writer_.skip(padded(header.bytes) - header.bytes);
+    writer_.publish();
+    segment_->tell_peer(ShmSegment::kBytes);
+    finished = outgoing_.end_turn();
+    sending_ = !outgoing_.empty();
+    return true;
+  }
+
+  // Null if there is no chunk, or if the frame that announces its transfer is still to be read.
+  Transfer* next_destination(ChunkHeader& header) {
+    if (incoming_.empty()) return nullptr;
+    const size_t available = reader_.available();
+    if (available < kHeaderRoom) return nullptr;
+    reader_.peek(&header, sizeof header);
+    const auto found = incoming_.find(header.transfer);
+    if (found == incoming_.end()) return nullptr;
+    if (header.bytes > found->second.remaining_bytes() ||
+        kHeaderRoom + padded(header.bytes) > available) {
+      throw Error(ErrorKind::kFailed, "a chunk of a tensor has the wrong length");
+    }
+    return &found->second;
+  }
+
+  bool take_chunk(std::vector<uint64_t>& arrived) {
+    ChunkHeader header{};
+    Transfer* transfer = next_destination(header);
+    if (transfer == nullptr) return false;
+    reader_.skip(kHeaderRoom);
+    for (size_t left = header.bytes; left != 0;) {
+      const std::span<char> piece = transfer->take_piece(left);
+      reader_.take(piece.data(), piece.size());
+      left -= piece.size();
+    }
+    reader_.skip(padded(header.bytes) - header.bytes);
+    reader_.publish();
+    segment_->tell_peer(ShmSegment::kRoom);
+    if (transfer->remaining_bytes() == 0) {
+      arrived.push_back(header.transfer);
+      incoming_.erase(header.transfer);
+    }
+    return true;
+  }
+
+  const std::shared_ptr<ShmSegment> segment_;
+  RingReader reader_;
+  RingWriter writer_;
+  std::unordered_map<uint64_t, Transfer> incoming_;
+
+  std::mutex mutex_;  // Guards outgoing_, and changes of sending_. The rest is the holder's.
+  TransferQueue outgoing_;
+  std::atomic<bool> sending_{false};
+};
+
+}  // namespace
+
+std::unique_ptr<TensorChannel> make_shm_chunks(std::shared_ptr<ShmSegment> segment) {
+  return std::make_unique<ShmChunks>(std::move(segment));
+}
+
+}  // namespace farcall::detail

@@ -1,0 +1,166 @@
+#include "farcall/agent/channel/tensorpipe_hub.h"
+
+#include <tensorpipe/channel/basic/factory.h>
+#include <tensorpipe/channel/mpt/factory.h>
+#include <tensorpipe/core/context.h>
+#include <tensorpipe/core/listener.h>
+
+#include "farcall/agent/channel/pipe_end.h"
+#include "farcall/agent/channel/tensorpipe_transport.h"
+
+namespace farcall::detail {
+namespace {
+
+namespace tp = tensorpipe;
+
+// Lane 0 has the pipes themselves and the `basic` channel, and these further ones are `mpt`'s.
+constexpr int kParallelLanes = 2;
+
+class PipeChannel final : public TensorChannel {
+ public:
+  PipeChannel(std::shared_ptr<EventLoop> loop, std::shared_ptr<PipeEnd> end)
+      : loop_(std::move(loop)), end_(std::move(end)) {}
+  ~PipeChannel() override {
+    loop_->post([end = end_] { end->fail("the link is closed"); });
+  }
+
+  Channel kind() const override { return Channel::kTensorPipe; }
+
+  void send(uint64_t id, std::vector<Tensor> tensors) override {
+    loop_->post([end = end_, transfer = Transfer(id, std::move(tensors))]() mutable {
+      end->send(std::move(transfer));
+    });
+  }
+
+  void receive(uint64_t id, std::vector<Tensor> into) override {
+    loop_->post([end = end_, transfer = Transfer(id, std::move(into))]() mutable {
+      end->receive(std::move(transfer));
+    });
+  }
+
+  bool pump(std::vector<uint64_t>& arrived) override {
+    if (!end_->has_news()) return false;
+    end_->take_news(arrived);
+    return true;
+  }
+
+  bool has_work_in_hand() const override { return end_->has_news(); }
+  bool prepare_to_sleep() override { return !end_->has_news(); }
+
+ private:
+  const std::shared_ptr<EventLoop> loop_;
+  const std::shared_ptr<PipeEnd> end_;
+};
+
+}  // namespace
+
+// What it gives the loop and TensorPipe may point to it, since both have stopped before it goes.
+class TensorPipeHub::State {
+ public:
+  State(std::shared_ptr<EventLoop> loop, int own_rank, bool multi_lane, Dial dial)
+      : loop_(std::move(loop)),
+        own_rank_(own_rank),
+        lane_count_(1 + (multi_lane ? kParallelLanes : 0)),
+        dial_(std::move(dial)) {}
+
+  std::unique_ptr<TensorChannel> calling_channel(int rank, uint64_t token, Task wake) {
+    const auto open = [this, rank, token] {
+      start();
+      std::shared_ptr<tp::Pipe> pipe = context_->connect("farcall://" + std::to_string(rank));
+      tp::Message introduction;
+      introduction.metadata = std::to_string(token);
+      pipe->write(std::move(introduction), [](const tp::Error&) {});  // Reads fail too, then.
+      return pipe;
+    };
+    return std::make_unique<PipeChannel>(loop_,
+                                         std::make_shared<PipeEnd>(loop_, open, std::move(wake)));
+  }
+
+  std::unique_ptr<TensorChannel> serving_channel(uint64_t token, Task wake) {
+    const auto end = std::make_shared<PipeEnd>(loop_, nullptr, std::move(wake));
+    std::erase_if(awaiting_pipe_, [](const auto& entry) { return entry.second.expired(); });
+    awaiting_pipe_[std::to_string(token)] = end;
+    return std::make_unique<PipeChannel>(loop_, end);
+  }
+
+  void accept(uint8_t lane, Fd socket) {
+    start();
+    if (lane < lanes_.size()) lanes_[lane]->accept(std::move(socket));
+  }
+
+  void close() {
+    if (context_) context_->join();
+    listener_.reset();
+    context_.reset();
+    lanes_.clear();
+  }
+
+ private:
+  void start() {
+    if (context_) return;
+    lanes_.clear();
+    for (uint8_t lane = 0; lane < lane_count_; ++lane) {
+      lanes_.push_back(LaneTransport::make(
+          own_rank_, [this, lane](int rank, Dialled done) { dial_(rank, lane, std::move(done)); }));
+    }
+    context_ = std::make_unique<tp::Context>();
+    context_->registerTransport(0, "farcall", lanes_[0]);
+    context_->registerChannel(0, "basic", tp::channel::basic::create());
+    if (lanes_.size() > 1) {
+      std::vector<std::shared_ptr<tp::transport::Listener>> listeners;
+      for (size_t i = 1; i < lanes_.size(); ++i) listeners.push_back(lanes_[i]->listen(""));
+      context_->registerChannel(
+          1, "mpt", tp::channel::mpt::create({lanes_.begin() + 1, lanes_.end()}, listeners));
+    }
+    listener_ = context_->listen({"farcall://"});
+    accept_pipe();
+  }
+
+  void accept_pipe() {
+    listener_->accept([this](const tp::Error& error, const std::shared_ptr<tp::Pipe>& pipe) {
+      if (error) return;
+      loop_->post([this] { accept_pipe(); });
+      pipe->readDescriptor([this, pipe](const tp::Error& failed, const tp::Descriptor& first) {
+        if (failed || !first.tensors.empty() || !first.payloads.empty()) return;
+        loop_->post([this, pipe, token = first.metadata] { introduce(pipe, token); });
+      });
+    });
+  }
+
+  void introduce(const std::shared_ptr<tp::Pipe>& pipe, const std::string& token) {
+    const auto entry = awaiting_pipe_.extract(token);
+    const std::shared_ptr<PipeEnd> end = entry ? entry.mapped().lock() : nullptr;
+    if (!end) return;
+    pipe->read({}, [](const tp::Error&) {});
+    end->attach(pipe);
+  }
+
+  const std::shared_ptr<EventLoop> loop_;
+  const int own_rank_;
+  const uint8_t lane_count_;
+  const Dial dial_;
+  std::vector<std::shared_ptr<LaneTransport>> lanes_;
+  std::unique_ptr<tp::Context> context_;
+  std::shared_ptr<tp::Listener> listener_;
+  std::unordered_map<std::string, std::weak_ptr<PipeEnd>> awaiting_pipe_;
+};
+
+TensorPipeHub::TensorPipeHub(std::shared_ptr<EventLoop> loop, int own_rank, bool multi_lane,
+                             Dial dial)
+    : state_(std::make_unique<State>(std::move(loop), own_rank, multi_lane, std::move(dial))) {}
+
+TensorPipeHub::~TensorPipeHub() = default;
+
+std::unique_ptr<TensorChannel> TensorPipeHub::calling_channel(int rank, uint64_t token, Task wake) {
+  return state_->calling_channel(rank, token, std::move(wake));
+}
+
+std::unique_ptr<TensorChannel> TensorPipeHub::serving_channel(uint64_t token, Task wake) {
+  return state_->serving_channel(token, std::move(wake));
+}
+
+void TensorPipeHub::accept(uint8_t lane, Fd socket) { state_->accept(lane, std::move(socket)); }
+
+void TensorPipeHub::close() { state_->close(); }
+
+}  // namespace farcall::detail

@@ -1,0 +1,222 @@
+#include "farcall/agent/channel/tensorpipe_transport.h"
+
+#include <tensorpipe/transport/connection.h>
+#include <tensorpipe/transport/listener.h>
+
+#include <cstdlib>
+
+#include "farcall/agent/channel/lane_socket.h"
+
+namespace farcall::detail {
+namespace {
+
+namespace tp = tensorpipe;
+
+constexpr const char* kClosed = "the connection was closed";
+
+class LaneError final : public tp::BaseError {
+ public:
+  explicit LaneError(std::string text) : text_(std::move(text)) {}
+  std::string what() const override { return text_; }
+
+ private:
+  std::string text_;
+};
+
+tp::Error to_error(const LaneSocket::Failure& failure) {
+  return failure ? tp::Error(std::make_shared<LaneError>(*failure), "farcall", 0) : tp::Error();
+}
+
+class Connection final : public tp::transport::Connection {
+ public:
+  // The first read is answered with `first_block`, if there is one.
+  Connection(std::shared_ptr<EventLoop> loop, std::shared_ptr<LaneSocket> socket,
+             std::optional<std::string> first_block = std::nullopt)
+      : loop_(std::move(loop)), socket_(std::move(socket)), first_block_(std::move(first_block)) {}
+  ~Connection() override { close(); }
+
+  void read(read_callback_fn done) override { read_block(std::nullopt, std::move(done)); }
+
+  void read(void* data, size_t bytes, read_callback_fn done) override {
+    read_block(std::span(static_cast<char*>(data), bytes), std::move(done));
+  }
+
+  void read(tp::AbstractNopHolder& object, read_nop_callback_fn done) override {
+    read([&object, done = std::move(done)](const tp::Error& error, const void* data, size_t bytes) {
+      if (error) return done(error);
+      tp::NopReader reader(static_cast<const uint8_t*>(data), bytes);
+      done(object.read(reader).has_error() ? to_error("a record is malformed") : error);
+    });
+  }
+
+  void write(const void* data, size_t bytes, write_callback_fn done) override {
+    const LaneSocket::Done finish = [done = std::move(done)](const auto& failure, auto) {
+      done(to_error(failure));
+    };
+    const std::span block(static_cast<const char*>(data), bytes);
+    if (!loop_->post([socket = socket_, block, finish] { socket->write(block, finish); })) {
+      finish(kClosed, {});
+    }
+  }
+
+  void write(const tp::AbstractNopHolder& object, write_callback_fn done) override {
+    const auto bytes = std::make_shared<std::vector<uint8_t>>(object.getSize());
+    tp::NopWriter writer(bytes->data(), bytes->size());
+    if (object.write(writer).has_error()) return done(to_error("a record cannot be written"));
+    write(bytes->data(), bytes->size(),
+          [bytes, done = std::move(done)](const tp::Error& error) { done(error); });
+  }
+
+  void setId(std::string) override {}
+
+  void close() override {
+    loop_->post([socket = socket_] { socket->fail(kClosed); });
+  }
+
+ private:
+  void read_block(std::optional<std::span<char>> into, read_callback_fn done) {
+    const LaneSocket::Done finish = [done = std::move(done)](const auto& failure, auto block) {
+      done(to_error(failure), block.data(), block.size());
+    };
+    const bool posted =
+        loop_->post([socket = socket_, into, finish, first = std::exchange(first_block_, {})] {
+          first ? finish(std::nullopt, *first) : socket->read(into, finish);
+        });
+    if (!posted) finish(kClosed, {});
+  }
+
+  const std::shared_ptr<EventLoop> loop_;
+  const std::shared_ptr<LaneSocket> socket_;
+  std::optional<std::string> first_block_;
+};
+
+class Listener final : public tp::transport::Listener,
+                       public std::enable_shared_from_this<Listener> {
+ public:
+  Listener(std::shared_ptr<EventLoop> loop, int rank) : loop_(std::move(loop)), rank_(rank) {}
+
+  void accept(accept_callback_fn done) override {
+    const bool posted = loop_->post([self = shared_from_this(), done] {
+      self->waiting_.push_back(done);
+      self->match();
+    });
+    if (!posted) done(to_error(kClosed), nullptr);
+  }
+
+  std::string addr() const override { return std::to_string(rank_); }
+  void setId(std::string) override {}
+
+  void close() override {
+    loop_->post([self = shared_from_this()] {
+      self->closed_ = true;
+      self->match();
+    });
+  }
+
+  // For the loop's thread.
+  void offer(std::shared_ptr<Connection> connection) {
+    arrived_.push_back(std::move(connection));
+    match();
+  }
+
+ private:
+  void match() {
+    if (closed_) arrived_.clear();
+    for (; !waiting_.empty() && (closed_ || !arrived_.empty()); waiting_.pop_front()) {
+      if (closed_) {
+        waiting_.front()(to_error(kClosed), nullptr);
+      } else {
+        waiting_.front()(tp::Error(), std::move(arrived_.front()));
+        arrived_.pop_front();
+      }
+    }
+  }
+
+  const std::shared_ptr<EventLoop> loop_;
+  const int rank_;
+
+  // These belong to the loop's thread.
+  std::deque<accept_callback_fn> waiting_;
+  std::deque<std::shared_ptr<Connection>> arrived_;
+  bool closed_ = false;
+};
+
+// What it gives the loop may point to it, since it stops the loop before it goes.
+class Transport final : public LaneTransport {
+ public:
+  Transport(int own_rank, Dial dial)
+      : listener_(std::make_shared<Listener>(loop_, own_rank)), dial_(std::move(dial)) {}
+  ~Transport() override { join(); }
+
+  std::shared_ptr<tp::transport::Connection> connect(std::string address) override {
+    const auto socket = std::make_shared<LaneSocket>(*loop_);
+    if (loop_->post([this, socket] { track(socket); })) {
+      dial_(static_cast<int>(std::strtol(address.c_str(), nullptr, 10)),
+            [loop = loop_, socket](Fd dialled) {
+              loop->post([socket, fd = std::make_shared<Fd>(std::move(dialled))] {
+                *fd ? socket->attach(std::move(*fd)) : socket->fail("the peer cannot be reached");
+              });
+            });
+    }
+    return std::make_shared<Connection>(loop_, socket);
+  }
+
+  // TensorPipe closes a listener for good if a connection ends before its first block, so it gets
+  // to see only those that have sent one.
+  void accept(Fd accepted) override {
+    loop_->post([this, fd = std::make_shared<Fd>(std::move(accepted))] {
+      const auto socket = std::make_shared<LaneSocket>(*loop_);
+      track(socket);
+      socket->attach(std::move(*fd));
+      socket->read(std::nullopt, [this, socket](const auto& failure, std::span<const char> block) {
+        if (failure) return;
+        listener_->offer(
+            std::make_shared<Connection>(loop_, socket, std::string(block.data(), block.size())));
+      });
+    });
+  }
+
+  std::shared_ptr<tp::transport::Listener> listen(std::string) override { return listener_; }
+  bool isViable() const override { return true; }
+  const std::string& domainDescriptor() const override { return domain_; }
+  void setId(std::string) override {}
+
+  void close() override {
+    listener_->close();
+    loop_->post([this] {
+      closed_ = true;
+      for (const auto& weak : std::exchange(sockets_, {})) {
+        if (const auto socket = weak.lock()) socket->fail(kClosed);
+      }
+    });
+  }
+
+  void join() override {
+    close();
+    loop_->stop();
+  }
+
+ private:
+  void track(const std::shared_ptr<LaneSocket>& socket) {
+    if (closed_) return socket->fail(kClosed);
+    std::erase_if(sockets_, [](const auto& weak) { return weak.expired(); });
+    sockets_.push_back(socket);
+  }
+
+  const std::string domain_ = "farcall";
+  const std::shared_ptr<EventLoop> loop_ = std::make_shared<EventLoop>("farcall-lane");
+  const std::shared_ptr<Listener> listener_;
+  const Dial dial_;
+
+  // These belong to the loop's thread.
+  std::vector<std::weak_ptr<LaneSocket>> sockets_;
+  bool closed_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<LaneTransport> LaneTransport::make(int own_rank, Dial dial) {
+  return std::make_shared<Transport>(own_rank, std::move(dial));
+}
+
+}  // namespace farcall::detail

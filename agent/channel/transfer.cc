@@ -1,0 +1,43 @@
+#include "farcall/agent/channel/transfer.h"
+
+namespace farcall::detail {
+
+Transfer::Transfer(uint64_t id, std::vector<Tensor> tensors)
+    : id_(id), tensors_(std::move(tensors)) {
+  for (const Tensor& tensor : tensors_) total_bytes_ += tensor.bytes();
+  remaining_bytes_ = total_bytes_;
+}
+
+std::span<char> Transfer::take_piece(size_t max_bytes) {
+  const size_t bytes = current().bytes();
+  const std::span piece(static_cast<char*>(current().data()) + offset_,
+                        std::min(max_bytes, bytes - offset_));
+  remaining_bytes_ -= piece.size();
+  offset_ += piece.size();
+  if (offset_ == bytes) {
+    ++index_;
+    offset_ = 0;
+  }
+  return piece;
+}
+
+void TransferQueue::add(Transfer transfer) {
+  by_size_.emplace(transfer.total_bytes(), added_);
+  by_age_.emplace(added_++, std::move(transfer));
+}
+
+Transfer& TransferQueue::current() { return current_entry()->second; }
+
+std::optional<Transfer> TransferQueue::end_turn() {
+  const auto entry = current_entry();
+  smallest_next_ = !smallest_next_;
+  if (entry->second.remaining_bytes() != 0) return std::nullopt;
+  by_size_.erase({entry->second.total_bytes(), entry->first});
+  return std::move(by_age_.extract(entry).mapped());
+}
+
+TransferQueue::Entry TransferQueue::current_entry() {
+  return smallest_next_ ? by_age_.find(by_size_.begin()->second) : by_age_.begin();
+}
+
+}  // namespace farcall::detail

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "farcall/core/tensor.h"
+
+namespace farcall::detail {
+
+// A place in the bytes of a list of dense tensors, which it keeps alive.
+class Transfer {
+ public:
+  Transfer(uint64_t id, std::vector<Tensor> tensors);
+
+  uint64_t id() const { return id_; }
+  size_t total_bytes() const { return total_bytes_; }
+  size_t remaining_bytes() const { return remaining_bytes_; }
+
+  // The tensor that the next piece is part of. Both need bytes to remain.
+  const Tensor& current() const { return tensors_[index_]; }
+  std::span<char> take_piece(size_t max_bytes);
+
+ private:
+  uint64_t id_;
+  std::vector<Tensor> tensors_;
+  size_t total_bytes_ = 0;
+  size_t remaining_bytes_ = 0;
+  size_t index_ = 0;
+  size_t offset_ = 0;
+};
+
+// Transfers that wait to be sent, a slice at a time. The oldest and the smallest take turns, so
+// equal ones finish in order, a huge one holds up no other, and none starves.
+class TransferQueue {
+ public:
+  bool empty() const { return by_age_.empty(); }
+  void add(Transfer transfer);
+
+  // Whose turn it is. Take a slice of it, then call end_turn(), which returns it if it is finished.
+  Transfer& current();
+  std::optional<Transfer> end_turn();
+
+ private:
+  using Entry = std::map<uint64_t, Transfer>::iterator;
+  Entry current_entry();
+
+  std::map<uint64_t, Transfer> by_age_;
+  std::set<std::pair<size_t, uint64_t>> by_size_;
+  uint64_t added_ = 0;
+  bool smallest_next_ = false;
+};
+
+}  // namespace farcall::detail

@@ -1,0 +1,180 @@
+#include "farcall/agent/io/event_loop.h"
+
+#include <uv.h>
+
+#include <map>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "farcall/core/error.h"
+#include "farcall/core/log.h"
+#include "farcall/core/process.h"
+
+namespace farcall::detail {
+namespace {
+
+static_assert(int{EventLoop::kReadable} == UV_READABLE && int{EventLoop::kWritable} == UV_WRITABLE);
+
+thread_local const void* running_loop = nullptr;
+
+void check(int status) {
+  if (status == 0) return;
+  throw Error(ErrorKind::kFailed, std::string("setting up an event loop: ") + uv_strerror(status));
+}
+
+// No exception may pass through libuv.
+void run_logged(const Task& task) {
+  try {
+    task();
+  } catch (...) {
+    log_warning(std::string("network housekeeping failed: ") + current_error().what());
+  }
+}
+
+template <class Handle>
+uv_handle_t* as_handle(Handle& handle) {
+  return reinterpret_cast<uv_handle_t*>(&handle);
+}
+
+}  // namespace
+
+class EventLoop::State {
+ public:
+  State() {
+    check(uv_loop_init(&loop_));
+    loop_.data = this;
+    check(uv_async_init(&loop_, &wake_, [](uv_async_t* wake) { of(wake).run_posted(); }));
+    check(uv_timer_init(&loop_, &timer_));
+  }
+
+  void run() {
+    running_loop = this;
+    uv_run(&loop_, UV_RUN_DEFAULT);
+    uv_loop_close(&loop_);
+    const std::lock_guard lock(mutex_);
+    ended_ = true;
+    has_ended_.notify_all();
+  }
+
+  bool post(Task& task) {
+    const std::lock_guard lock(mutex_);
+    if (stopping_) return false;
+    posted_.push_back(std::move(task));
+    uv_async_send(&wake_);
+    return true;
+  }
+
+  void stop() {
+    std::unique_lock lock(mutex_);
+    if (!std::exchange(stopping_, true)) {
+      posted_.emplace_back([this] { close_handles(); });
+      uv_async_send(&wake_);
+    }
+    if (running_loop != this) has_ended_.wait(lock, [&] { return ended_; });
+  }
+
+  void add_timer(Deadline when, Task task) {
+    timers_.emplace(when, std::move(task));
+    set_timer();
+  }
+
+  void watch(int fd, int events, Task ready) {
+    auto found = watches_.find(fd);
+    if (found == watches_.end()) {
+      auto watch = std::make_unique<Watch>();
+      check(uv_poll_init(&loop_, &watch->poll, fd));
+      watch->poll.data = watch.get();
+      found = watches_.emplace(fd, watch.release()).first;
+    }
+    found->second->ready = std::move(ready);
+    uv_poll_start(&found->second->poll, events, [](uv_poll_t* poll, int, int) {
+      // A copy, since it may replace itself.
+      run_logged(Task(static_cast<Watch*>(poll->data)->ready));
+    });
+  }
+
+  void unwatch(int fd) {
+    const auto node = watches_.extract(fd);
+    if (!node) return;
+    uv_close(as_handle(node.mapped()->poll),
+             [](uv_handle_t* poll) { delete static_cast<Watch*>(poll->data); });
+  }
+
+ private:
+  // Owned by the loop until libuv has closed it.
+  struct Watch {
+    uv_poll_t poll;
+    Task ready;
+  };
+
+  template <class Handle>
+  static State& of(Handle* handle) {
+    return *static_cast<State*>(handle->loop->data);
+  }
+
+  void run_posted() {
+    std::unique_lock lock(mutex_);
+    std::vector<Task> tasks = std::exchange(posted_, {});
+    lock.unlock();
+    for (Task& task : tasks) run_logged(std::exchange(task, nullptr));
+  }
+
+  void run_timers() {
+    while (!timers_.empty() && timers_.begin()->first <= Clock::now()) {
+      run_logged(timers_.extract(timers_.begin()).mapped());
+    }
+    set_timer();
+  }
+
+  void set_timer() {
+    if (timers_.empty()) return;
+    const auto delay =
+        std::chrono::ceil<std::chrono::milliseconds>(timers_.begin()->first - Clock::now());
+    uv_update_time(&loop_);
+    uv_timer_start(
+        &timer_, [](uv_timer_t* timer) { of(timer).run_timers(); },
+        std::max<int64_t>(delay.count(), 1), 0);
+  }
+
+  void close_handles() {
+    while (!watches_.empty()) unwatch(watches_.begin()->first);
+    timers_.clear();
+    uv_close(as_handle(timer_), nullptr);
+    uv_close(as_handle(wake_), nullptr);
+  }
+
+  uv_loop_t loop_{};
+  uv_async_t wake_{};
+  uv_timer_t timer_{};
+  std::multimap<Deadline, Task> timers_;
+  std::unordered_map<int, Watch*> watches_;
+
+  std::mutex mutex_;  // Guards all below. The rest belongs to the loop's thread.
+  std::condition_variable has_ended_;
+  std::vector<Task> posted_;
+  bool stopping_ = false;
+  bool ended_ = false;
+};
+
+EventLoop::EventLoop(const char* name) : state_(std::make_shared<State>()) {
+  start_thread(name, [state = state_] { state->run(); });
+}
+
+bool EventLoop::post(Task task) { return state_->post(task); }
+
+void EventLoop::post_at(Deadline when, Task task) {
+  post([state = state_.get(), when, task = std::move(task)]() mutable {
+    state->add_timer(when, std::move(task));
+  });
+}
+
+void EventLoop::watch(int fd, int events, Task ready) {
+  state_->watch(fd, events, std::move(ready));
+}
+
+void EventLoop::unwatch(int fd) { state_->unwatch(fd); }
+
+void EventLoop::stop() { state_->stop(); }
+
+}  // namespace farcall::detail

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "farcall/core/executor.h"
+#include "farcall/core/time.h"
+
+namespace farcall::detail {
+
+// A libuv loop on a thread of its own. What runs there must not block.
+class EventLoop {
+ public:
+  enum Events : int { kReadable = 1, kWritable = 2 };
+
+  // `name` is a literal of at most 15 characters.
+  explicit EventLoop(const char* name);
+  ~EventLoop() { stop(); }
+  EventLoop(const EventLoop&) = delete;
+  EventLoop& operator=(const EventLoop&) = delete;
+
+  // From any thread. Tasks run in the order posted. False if the loop has stopped.
+  bool post(Task task);
+  void post_at(Deadline when, Task task);
+
+  // From the loop's thread. `ready` runs whenever the descriptor has one of `events` or an error,
+  // until it is watched anew or unwatched, which must happen before it is closed.
+  void watch(int fd, int events, Task ready);
+  void unwatch(int fd);
+
+  // Runs what has been posted, drops the timers and watches, and ends the thread. It waits for that
+  // unless this is the thread. From any thread, and more than once.
+  void stop();
+
+ private:
+  class State;
+  const std::shared_ptr<State> state_;
+};
+
+}  // namespace farcall::detail

@@ -1,0 +1,263 @@
+#include "farcall/agent/io/reactor.h"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <array>
+#include <thread>
+#include <utility>
+
+#include "farcall/core/blocking.h"
+#include "farcall/core/error.h"
+
+namespace farcall::detail {
+namespace {
+
+using std::chrono::microseconds;
+
+// While busy, the leader asks for the events of the sources that it does not hold this often.
+constexpr microseconds kEventCheckInterval{40};
+
+// While others keep it busy, the leader lets go of a source that has been idle this long.
+constexpr microseconds kActiveTime{300};
+
+// Tasks are slow if fewer than this many of a batch finish between two of the watchdog's ticks.
+constexpr microseconds kTick{450};
+constexpr uint64_t kMinTasksPerTick = 8;
+constexpr int kIdleTicksUntilDormant = 40;
+
+}  // namespace
+
+// The leader's duty while it runs a task.
+class Reactor::Leadership final : public ThreadDuty {
+ public:
+  static inline thread_local const Leadership* current = nullptr;
+
+  Leadership(Reactor& reactor, uint64_t turn, bool has_more_tasks)
+      : reactor_(reactor), turn_(turn), has_more_tasks_(has_more_tasks) {
+    current = this;
+  }
+  ~Leadership() override { current = nullptr; }
+
+  bool has_more_tasks() const { return has_more_tasks_ && reactor_.turn_ == turn_; }
+
+ private:
+  void suspend() override { reactor_.depose(turn_, false); }
+
+  Reactor& reactor_;
+  const uint64_t turn_;
+  const bool has_more_tasks_;
+};
+
+Reactor::Reactor(std::shared_ptr<Executor> executor)
+    : executor_(std::move(executor)),
+      epoll_(epoll_create1(EPOLL_CLOEXEC)),
+      wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  epoll_event event{EPOLLIN | EPOLLET, {.u64 = 0}};
+  if (!epoll_ || !wake_ || epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, wake_.get(), &event) != 0) {
+    throw errno_error("setting up to wait for calls");
+  }
+}
+
+void Reactor::start() {
+  executor_->spawn([self = shared_from_this()] { self->lead(); });
+  executor_->spawn([self = shared_from_this()] { self->watch_over(); });
+}
+
+void Reactor::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  eventfd_write(wake_.get(), 1);
+  wake_watchdog();
+}
+
+bool Reactor::has_more_tasks() {
+  return Leadership::current != nullptr && Leadership::current->has_more_tasks();
+}
+
+bool Reactor::adopt(std::shared_ptr<Pollable> source) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (stopping_) return false;
+    adopted_.push_back(std::move(source));
+    has_adopted_ = true;
+  }
+  if (asleep_) eventfd_write(wake_.get(), 1);
+  return true;
+}
+
+void Reactor::check_on(std::shared_ptr<Pollable> source) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (stopping_) return;
+    checked_on_.push_back(std::move(source));
+  }
+  wake_watchdog();
+}
+
+uint64_t Reactor::listen(Pollable& source, uint64_t key, int fd, uint32_t events) {
+  const int operation = key == 0 ? EPOLL_CTL_ADD : EPOLL_CTL_MOD;
+  if (key == 0) {
+    const std::lock_guard lock(mutex_);
+    key = ++last_key_;
+    listeners_.emplace(key, source.weak_from_this());
+  }
+  epoll_event event{events | EPOLLONESHOT, {.u64 = key}};
+  if (epoll_ctl(epoll_.get(), operation, fd, &event) != 0) throw errno_error("watching a socket");
+  return key;
+}
+
+void Reactor::forget(uint64_t key) {
+  const std::lock_guard lock(mutex_);
+  listeners_.erase(key);
+}
+
+void Reactor::lead() {
+  while (run_tasks()) {
+    if (stopping_) return resign();
+    const Deadline now = Clock::now();
+    if (has_adopted_) take_adopted(now);
+    if (poll_active(now)) {
+      spinner_.found_work();
+      if (!tasks_.empty() && now < next_event_check_ + kEventCheckInterval) continue;
+    } else if (active_.empty() || !spinner_.keep_polling()) {
+      release_active();
+      take_events(true);
+      continue;
+    }
+    if (now >= next_event_check_) take_events(false);
+  }
+}
+
+// False if this thread is the leader no longer.
+bool Reactor::run_tasks() {
+  if (!tasks_.empty()) batch_.store(batch_.load() + 1, std::memory_order_relaxed);
+  while (!tasks_.empty()) {
+    Task task = std::move(tasks_.front());
+    tasks_.pop_front();
+    uint64_t turn = turn_.load() + 1;
+    const Leadership duty(*this, turn, !tasks_.empty());
+    turn_ = turn;
+    wake_watchdog();
+    executor_->run_or_post(std::move(task));
+    if (!turn_.compare_exchange_strong(turn, turn + 1)) return false;
+  }
+  return true;
+}
+
+bool Reactor::poll_active(Deadline now) {
+  bool found_work = false;
+  std::erase_if(active_, [&](Active& each) {
+    if (each.source->poll(tasks_)) {
+      each.last_work = now;
+      found_work = true;
+      return false;
+    }
+    const bool stale = active_.size() > 1 && now - each.last_work > kActiveTime;
+    if (!stale && each.source->need() == Pollable::Need::kPromptly) return false;
+    each.source->release();
+    return true;
+  });
+  return found_work;
+}
+
+void Reactor::take_adopted(Deadline now) {
+  const std::lock_guard lock(mutex_);
+  for (auto& source : adopted_) active_.push_back({std::move(source), now});
+  adopted_.clear();
+  has_adopted_ = false;
+}
+
+void Reactor::take_events(bool sleep) {
+  std::array<epoll_event, 64> events;
+  if (sleep) asleep_ = true;
+  const int count =
+      epoll_wait(epoll_.get(), events.data(), events.size(), sleep && !has_adopted_ ? -1 : 0);
+  if (sleep) asleep_ = false;
+  const Deadline now = Clock::now();
+  next_event_check_ = now + kEventCheckInterval;
+  for (int i = 0; i < count; ++i) {
+    std::unique_lock lock(mutex_);
+    const auto found = listeners_.find(events[i].data.u64);
+    std::shared_ptr<Pollable> source = found == listeners_.end() ? nullptr : found->second.lock();
+    lock.unlock();
+    if (!source) continue;
+    source->signalled_ = true;
+    source->poked_ = true;
+    if (source->try_hold()) active_.push_back({std::move(source), now});
+  }
+}
+
+void Reactor::release_active() {
+  for (const Active& each : active_) each.source->release();
+  active_.clear();
+}
+
+void Reactor::resign() {
+  take_adopted(Clock::now());
+  release_active();
+}
+
+void Reactor::watch_over() {
+  uint64_t earlier_turn = 0;
+  uint64_t earlier_batch = 0;
+  for (int idle_ticks = 0; !stopping_;) {
+    std::this_thread::sleep_for(kTick);
+    const uint64_t turn = turn_;
+    const uint64_t batch = batch_;
+    const bool in_task = turn % 2 == 1;
+    if (in_task && batch == earlier_batch && turn - earlier_turn < 2 * kMinTasksPerTick) {
+      depose(turn, true);
+    }
+    const bool busy = check_on_neglected() || in_task || turn != earlier_turn;
+    idle_ticks = busy ? 0 : idle_ticks + 1;
+    earlier_turn = turn;
+    earlier_batch = batch;
+    if (idle_ticks < kIdleTicksUntilDormant) continue;
+
+    watchdog_dormant_ = 1;
+    if (turn_ == turn && !check_on_neglected() && !stopping_) {
+      futex_wait(watchdog_dormant_, 1, kNever);
+    }
+    watchdog_dormant_ = 0;
+  }
+  depose(turn_, true);  // If the leader is stuck in a task, its successor resigns for it.
+  std::unique_lock lock(mutex_);
+  const auto dropped = std::exchange(checked_on_, {});
+  lock.unlock();
+}
+
+// False if there was nothing to check on.
+bool Reactor::check_on_neglected() {
+  std::vector<std::shared_ptr<Pollable>> neglected;
+  std::unique_lock lock(mutex_);
+  if (checked_on_.empty()) return false;
+  std::erase_if(checked_on_, [&](const std::shared_ptr<Pollable>& source) {
+    if (source->polled_.exchange(false, std::memory_order_relaxed)) return false;
+    neglected.push_back(source);
+    return true;
+  });
+  lock.unlock();
+  for (const auto& source : neglected) {
+    source->checked_on_ = false;
+    source->neglected_ = true;
+    source->poke();
+  }
+  return true;
+}
+
+void Reactor::depose(uint64_t turn, bool share_tasks) {
+  if (turn % 2 == 0 || !turn_.compare_exchange_strong(turn, turn + 1)) return;
+  if (share_tasks) {
+    for (Task& task : std::exchange(tasks_, {})) executor_->post(std::move(task));
+  }
+  executor_->spawn([self = shared_from_this()] { self->lead(); });
+}
+
+void Reactor::wake_watchdog() {
+  if (watchdog_dormant_ != 0 && watchdog_dormant_.exchange(0) != 0) futex_wake(watchdog_dormant_);
+}
+
+}  // namespace farcall::detail

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+#include "farcall/agent/io/pollable.h"
+#include "farcall/agent/io/spinner.h"
+#include "farcall/core/fd.h"
+
+namespace farcall::detail {
+
+// Polls the Pollables that nobody else holds, and runs their tasks on the thread that found them,
+// so that a call crosses no thread boundary. That thread is the leader, one of the executor's. When
+// a task waits on a future, or the watchdog finds tasks slow, another thread becomes the leader,
+// and the old one goes back to the executor after its task. Usable from any thread; make it with
+// std::make_shared.
+class Reactor : public std::enable_shared_from_this<Reactor> {
+ public:
+  explicit Reactor(std::shared_ptr<Executor> executor);
+
+  void start();
+
+  // Its threads end soon, and nothing is polled for others any more.
+  void stop();
+
+  // Whether this thread is the leader, with more tasks to run before it polls again.
+  static bool has_more_tasks();
+
+ private:
+  friend class Pollable;
+  class Leadership;
+
+  struct Active {
+    std::shared_ptr<Pollable> source;
+    Deadline last_work;
+  };
+
+  // For Pollable. adopt() takes over from a holder, unless the reactor has stopped. A key of zero
+  // is none yet.
+  bool adopt(std::shared_ptr<Pollable> source);
+  void check_on(std::shared_ptr<Pollable> source);
+  uint64_t listen(Pollable& source, uint64_t key, int fd, uint32_t events);
+  void forget(uint64_t key);
+
+  // For the leader.
+  void lead();
+  bool run_tasks();
+  bool poll_active(Deadline now);
+  void take_adopted(Deadline now);
+  void take_events(bool sleep);
+  void release_active();
+  void resign();
+
+  // For the watchdog, except that a leader may also depose itself.
+  void watch_over();
+  bool check_on_neglected();
+  void depose(uint64_t turn, bool share_tasks);
+  void wake_watchdog();
+
+  const std::shared_ptr<Executor> executor_;
+  const Fd epoll_;
+  const Fd wake_;
+
+  // Counts up at the start and the end of each task, so it is odd during one. Whoever makes it even
+  // decides who leads next.
+  std::atomic<uint64_t> turn_{0};
+  std::atomic<uint64_t> batch_{0};  // Counts the polls that led to tasks.
+  std::atomic<uint32_t> watchdog_dormant_{0};
+  std::atomic<bool> has_adopted_{false};
+  std::atomic<bool> asleep_{false};
+  std::atomic<bool> stopping_{false};
+
+  // These belong to the leader.
+  std::vector<Active> active_;
+  Tasks tasks_;
+  Spinner spinner_;
+  Deadline next_event_check_{};
+
+  std::mutex mutex_;  // Guards all below. No other lock is taken under it.
+  std::vector<std::shared_ptr<Pollable>> adopted_;
+  std::vector<std::shared_ptr<Pollable>> checked_on_;
+  std::unordered_map<uint64_t, std::weak_ptr<Pollable>> listeners_;
+  uint64_t last_key_ = 0;
+};
+
+}  // namespace farcall::detail

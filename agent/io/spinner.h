@@ -1,0 +1,33 @@
+#pragma once
+
+#include "farcall/core/time.h"
+
+namespace farcall::detail {
+
+// Decides how long a thread polls before it sleeps. A wake-up costs tens of microseconds, so
+// polling pays if work comes soon and the core is not wanted. It learns from each wait whether that
+// is so. For one thread at a time.
+class Spinner {
+ public:
+  // Call after a poll that found nothing. It lets a moment pass, or returns false: go to sleep.
+  bool keep_polling();
+
+  // Call after a poll that found work.
+  void found_work() {
+    if (started_ != Deadline()) fruitless_waits_ = 0;
+    started_ = {};
+  }
+
+ private:
+  Duration budget() const;
+  bool give_way(Deadline now);
+
+  Deadline started_{};  // Of this wait, or zero between waits.
+  Deadline next_yield_{};
+  Deadline resting_until_{};
+  Duration rest_{};
+  int fruitless_waits_ = 0;
+  bool core_is_shared_ = false;
+};
+
+}  // namespace farcall::detail

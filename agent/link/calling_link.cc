@@ -1,0 +1,271 @@
+#include "farcall/agent/link/calling_link.h"
+
+#include <fmt/core.h>
+
+#include "farcall/agent/link/packing.h"
+#include "farcall/core/blocking.h"
+
+namespace farcall::detail {
+namespace {
+
+// Calls this close together, with no wait between them, are a burst. A long one is written and read
+// in batches, which on TCP saves most of its cost.
+constexpr std::chrono::microseconds kBurstGap{25};
+constexpr uint32_t kMinBurstLength = 8;
+constexpr uint32_t kBurstBatch = 32;
+
+// A handler cannot wait for credit, since the calls that would free some may be waiting for it. It
+// may overdraw instead, up to this many times the limit.
+constexpr size_t kHandlerCreditFactor = 4;
+
+constexpr auto kRelaxed = std::memory_order_relaxed;
+
+size_t message_bytes(const Message& message) {
+  size_t bytes = message.body.size();
+  for (const Tensor& tensor : message.tensors) bytes += tensor.bytes();
+  return bytes;
+}
+
+FutureState::Settled settle_with_reply(FutureState& future, Parcel& reply, Device current_device) {
+  try {
+    if (reply.type == ParcelType::kResult && !needs_unpacking(reply)) {
+      return future.settle(decode_result(reply.message));
+    }
+    const StreamGuard streams(unpack(reply, current_device));
+    if (reply.type == ParcelType::kError) return future.settle(decode_error(reply.message));
+    return future.settle(decode_result(reply.message));
+  } catch (...) {
+    return future.settle(current_error());
+  }
+}
+
+}  // namespace
+
+CallingLink::CallingLink(std::shared_ptr<LinkContext> context, WorkerInfo peer,
+                         DeviceMap device_map)
+    : Link(std::move(context), std::move(peer)), device_map_(std::move(device_map)) {
+  for (const auto& [here, there] : device_map_) inverse_map_.emplace_back(there, here);
+}
+
+Future CallingLink::call(Message request, const CallSettings& settings) {
+  const Deadline now = Clock::now();
+  const bool timed = settings.timeout > Duration::zero() && settings.timeout < kNever - now;
+  const size_t bytes = message_bytes(request);
+  Parcel parcel{.type = ParcelType::kRequest,
+                .id = last_id_.fetch_add(1, kRelaxed) + 1,
+                .deadline = timed ? now + settings.timeout : kNever,
+                .housekeeping = settings.housekeeping,
+                .message = std::move(request)};
+  if (!settings.housekeeping && !pending_.has_credit()) {
+    if (auto error = await_credit(parcel.deadline, settings.timeout)) return Future::failed(*error);
+  }
+  const bool on_device = pack(parcel);
+  apply_device_map(parcel, device_map_);
+
+  auto future = std::make_shared<FutureState>(shared_as<CallingLink>(), parcel.id);
+  if (!settings.housekeeping) ++context_->calls_begun;
+  const Claim claim{parcel.id, future, settings.timeout, settings.housekeeping};
+  const PendingCalls::Added added = pending_.add(claim, parcel.deadline, bytes);
+  if (added.needs_alarm) set_alarm(parcel.deadline);
+  if (added.refusal) {
+    fail(claim, *added.refusal);
+  } else if (on_device) {
+    send_staged(std::move(parcel));
+  } else {
+    send_request(std::move(parcel), now);
+  }
+  return Future(std::move(future));
+}
+
+void CallingLink::send_request(Parcel parcel, Deadline now) {
+  const uint32_t burst =
+      now - last_sent_.load(kRelaxed) < kBurstGap ? burst_length_.load(kRelaxed) + 1 : 1;
+  burst_length_.store(burst, kRelaxed);
+  last_sent_.store(now, kRelaxed);
+
+  // What is left over waits a moment for this thread, which will probably come to wait for the
+  // reply.
+  std::ignore = send(std::move(parcel), burst > kMinBurstLength);
+  check_on_soon();
+  if (burst % kBurstBatch != 0) return;
+  poll();
+  last_sent_.store(Clock::now(), kRelaxed);
+}
+
+void CallingLink::send_staged(Parcel parcel) {
+  const auto self = shared_as<CallingLink>();
+  const auto staged = [self, id = parcel.id](Parcel ready, const std::optional<Error>& error) {
+    if (!error && !self->pending_.is_claimed(id)) {
+      self->send_promptly(std::move(ready));
+      self->check_on_soon();
+    } else if (const std::optional<Claim> call = self->pending_.answer(id)) {
+      self->fail(*call, *error);
+    }
+  };
+  try {
+    if (!ThreadDuty::any()) context_->current_device = device_backend().current_device();
+    // On pool streams, so that the caller's own go on meanwhile.
+    List tensors(parcel.message.tensors.begin(), parcel.message.tensors.end());
+    const ValueEvents produced{Value(std::move(tensors))};
+    const StreamGuard streams(produced.pool_streams());
+    produced.block_current_streams();
+    stage(std::move(parcel), staged);
+  } catch (...) {
+    staged({}, current_error());
+  }
+}
+
+std::optional<Error> CallingLink::await_credit(Deadline deadline, Duration timeout) {
+  if (ThreadDuty::any()) {
+    poll();
+    if (pending_.has_credit(kHandlerCreditFactor)) return std::nullopt;
+    return Error(
+        ErrorKind::kOverloaded,
+        fmt::format("worker '{}' has too many unanswered calls from this one, and a handler "
+                    "or a callback cannot wait for room. Wait for some of them first.",
+                    peer().name));
+  }
+  const auto has_credit = [&] { return pending_.has_credit(); };
+  while (!has_credit()) {
+    const Deadline now = Clock::now();
+    if (now >= deadline) return timeout_error(timeout);
+    const Deadline pause = std::min(deadline, now + kInterruptInterval);
+    if (try_hold()) {
+      poll_until(has_credit, pause);
+      release();
+      if (has_credit()) break;
+    }
+    ++starved_callers_;
+    poke();
+    pending_.wait_for_credit(pause);
+    --starved_callers_;
+    check_interrupt();
+  }
+  return std::nullopt;
+}
+
+void CallingLink::drive(const FutureState& state, uint64_t ticket, Deadline deadline) {
+  burst_length_.store(0, kRelaxed);
+  if (!try_hold()) return expedite(ticket);
+  poll_until([&] { return state.done(); }, deadline);
+  if (!state.done()) pending_.make_urgent(ticket);
+  release();
+}
+
+void CallingLink::poll() {
+  if (!try_hold()) return;
+  poll_and_post();
+  release();
+}
+
+void CallingLink::expedite(uint64_t ticket) {
+  pending_.make_urgent(ticket);
+  poke();
+}
+
+void CallingLink::abandon(uint64_t ticket) {
+  const std::optional<Claim> call = pending_.give_up(ticket);
+  if (!call) return;
+  send_promptly({.type = ParcelType::kCancel, .id = ticket});
+  finish(*call, FutureState::Settled::kDone);
+}
+
+template <class Done>
+void CallingLink::poll_until(Done done, Deadline deadline) {
+  while (!done()) {
+    if (!poll_and_post()) {
+      if (!spinner_.keep_polling()) return;
+      continue;
+    }
+    spinner_.found_work();
+    if (!done() && Clock::now() >= deadline) return;
+  }
+  spinner_.found_work();
+}
+
+bool CallingLink::poll_and_post() {
+  if (!Pollable::poll(due_)) return false;
+  for (; !due_.empty(); due_.pop_front()) context_->executor->post(std::move(due_.front()));
+  return true;
+}
+
+void CallingLink::on_parcel(Parcel parcel, Tasks& due) {
+  if (parcel.type == ParcelType::kPong) return;
+  if (parcel.type != ParcelType::kResult && parcel.type != ParcelType::kError) {
+    throw Error(ErrorKind::kFailed, "it sent a request where a reply belongs");
+  }
+  std::optional<Claim> call = pending_.answer(parcel.id);
+  if (!call) return;
+  apply_device_map(parcel, inverse_map_);
+  if (needs_unpacking(parcel)) {
+    due.emplace_back([self = shared_as<CallingLink>(), call = *std::move(call),
+                      parcel = std::move(parcel)]() mutable {
+      const auto settled = settle_with_reply(*call.future, parcel, self->context_->current_device);
+      if (const Task rest = self->finish(call, settled)) rest();
+    });
+    return;
+  }
+  const auto settled = settle_with_reply(*call->future, parcel, context_->current_device);
+  if (Task rest = finish(*std::move(call), settled)) due.push_back(std::move(rest));
+}
+
+Pollable::Need CallingLink::need_for_calls() {
+  if (pending_.any_urgent() || starved_callers_ != 0) return Need::kPromptly;
+  return pending_.empty() ? Need::kNone : Need::kEventually;
+}
+
+void CallingLink::on_closed(const Error& error) {
+  for (const Claim& call : pending_.close(error)) fail(call, error);
+}
+
+void CallingLink::check_pulse(int max_silent_checks) {
+  if (has_heard() || pending_.empty()) {
+    silent_checks_ = 0;
+  } else if (++silent_checks_ > max_silent_checks) {
+    close_as_lost("it has stopped answering heartbeats, so it is frozen or cut off");
+  } else {
+    send_promptly({.type = ParcelType::kPing});
+  }
+}
+
+void CallingLink::set_alarm(Deadline when) {
+  context_->loop->post_at(when, [link = std::weak_ptr(shared_as<CallingLink>()), when] {
+    if (const auto self = link.lock()) self->expire(when);
+  });
+}
+
+void CallingLink::expire(Deadline alarm) {
+  for (const Claim& call : pending_.expire(alarm)) {
+    // First, so that the peer knows before it hears anything that follows from the time-out.
+    send_promptly({.type = ParcelType::kCancel, .id = call.id});
+    fail(call, timeout_error(call.timeout));
+  }
+  if (alarm != kNever) set_alarm(alarm);
+}
+
+Error CallingLink::timeout_error(Duration timeout) const {
+  return {ErrorKind::kTimeout,
+          fmt::format("the call timed out: worker '{}' did not answer within {:g} s. Pass a longer "
+                      "timeout, or 0 for none.",
+                      peer().name, seconds(timeout))};
+}
+
+void CallingLink::fail(const Claim& call, const Error& error) {
+  if (Task rest = finish(call, call.future->settle(error))) {
+    context_->executor->post(std::move(rest));
+  }
+}
+
+// Ends a settled call, or returns the task that does so after its callbacks.
+Task CallingLink::finish(Claim call, FutureState::Settled settled) {
+  if (settled != FutureState::Settled::kCallbacksDue) {
+    if (!call.housekeeping) ++context_->calls_ended;
+    return nullptr;
+  }
+  return [context = context_, call = std::move(call)] {
+    call.future->run_callbacks();
+    if (!call.housekeeping) ++context->calls_ended;
+  };
+}
+
+}  // namespace farcall::detail

@@ -1,0 +1,67 @@
+#pragma once
+
+#include "farcall/agent/link/link.h"
+#include "farcall/agent/link/pending_calls.h"
+#include "farcall/core/device_map.h"
+
+namespace farcall::detail {
+
+// The end of a link that makes calls. A thread that waits for a reply reads the link itself, and
+// settles whatever it finds, but leaves the callbacks to the executor. Usable from any thread.
+class CallingLink final : public Link, public FutureSource {
+ public:
+  CallingLink(std::shared_ptr<LinkContext> context, WorkerInfo peer, DeviceMap device_map);
+
+  // As Agent::call().
+  Future call(Message request, const CallSettings& settings);
+
+  size_t pending_calls() const { return pending_.unclaimed(); }
+
+  // Call it from one thread, at a steady pace. While calls are unanswered it pings a silent peer,
+  // and it holds the peer lost after more than `max_silent_checks` in a row.
+  void check_pulse(int max_silent_checks);
+
+ private:
+  using Claim = PendingCalls::Claim;
+
+  void drive(const FutureState& state, uint64_t ticket, Deadline deadline) override;
+  void poll() override;
+  void expedite(uint64_t ticket) override;
+  void abandon(uint64_t ticket) override;
+
+  void on_parcel(Parcel parcel, Tasks& due) override;
+  Need need_for_calls() override;
+  void on_closed(const Error& error) override;
+
+  std::optional<Error> await_credit(Deadline deadline, Duration timeout);
+  void send_request(Parcel parcel, Deadline now);
+  void send_staged(Parcel parcel);
+  void set_alarm(Deadline when);
+  void expire(Deadline alarm);
+  Error timeout_error(Duration timeout) const;
+
+  // For the holder.
+  template <class Done>
+  void poll_until(Done done, Deadline deadline);
+  bool poll_and_post();
+
+  void fail(const Claim& call, const Error& error);
+  Task finish(Claim call, FutureState::Settled settled);
+
+  const DeviceMap device_map_;
+  DeviceMap inverse_map_;  // Constant once made.
+  PendingCalls pending_;
+  std::atomic<uint64_t> last_id_{0};
+  std::atomic<int> starved_callers_{0};
+  int silent_checks_ = 0;
+
+  // Only hints, so races do no harm.
+  std::atomic<Deadline> last_sent_{};
+  std::atomic<uint32_t> burst_length_{0};
+
+  // These belong to the holder.
+  Spinner spinner_;
+  Tasks due_;
+};
+
+}  // namespace farcall::detail

@@ -1,0 +1,93 @@
+#include "farcall/agent/link/frame_reader.h"
+
+#include <cstring>
+#include <utility>
+
+namespace farcall::detail {
+namespace {
+
+constexpr size_t kBufferBytes = size_t{32} << 10;
+constexpr size_t kMinDirectBytes = size_t{8} << 10;
+constexpr size_t kMaxBytesPerTurn = size_t{2} << 20;
+
+}  // namespace
+
+void FrameReader::begin_turn() {
+  bytes_this_turn_ = 0;
+  wire_is_dry_ = false;
+}
+
+std::optional<FrameReader::Frame> FrameReader::next(Wire& wire) {
+  if (part_ == Part::kHeader) {
+    if (!fill(wire, &header_, sizeof header_)) return std::nullopt;
+    begin_parcel();
+    part_ = Part::kTable;
+  }
+  if (part_ == Part::kTable) {
+    if (!fill(wire, table_.data(), table_.size())) return std::nullopt;
+    routes_ = read_table(table_, parcel_);
+    part_ = Part::kBody;
+  }
+  if (part_ == Part::kBody) {
+    if (!fill(wire, parcel_.message.body.data(), header_.body_bytes)) return std::nullopt;
+    part_ = Part::kTensors;
+  }
+  for (; filled_tensors_ < routes_.in_frame.size(); ++filled_tensors_) {
+    const Tensor& tensor = routes_.in_frame[filled_tensors_];
+    if (!fill(wire, tensor.data(), tensor.bytes())) return std::nullopt;
+  }
+  part_ = Part::kHeader;
+  filled_tensors_ = 0;
+  routes_.in_frame.clear();
+  return Frame{std::exchange(parcel_, {}), std::move(routes_.by_channel)};
+}
+
+void FrameReader::begin_parcel() {
+  if (header_.type > ParcelType::kPong || header_.table_bytes > kMaxTableBytes ||
+      header_.body_bytes > kMaxBodyBytes) {
+    throw Error(ErrorKind::kFailed, "a frame is malformed");
+  }
+  parcel_.type = header_.type;
+  parcel_.id = header_.id;
+  parcel_.housekeeping = header_.housekeeping != 0;
+  parcel_.body_is_last_tensor = header_.body_is_last_tensor != 0;
+  if (header_.nanoseconds_left >= 0) {
+    parcel_.deadline =
+        deadline_after(std::chrono::nanoseconds(std::max<int64_t>(header_.nanoseconds_left, 1)));
+  }
+  parcel_.message.body.resize(header_.body_bytes);
+  if (table_.capacity() > kBufferBytes) table_ = std::string();
+  table_.resize(header_.table_bytes);
+}
+
+// False if the wire has run dry first. The next call, for the same memory, goes on from there.
+bool FrameReader::fill(Wire& wire, void* data, size_t bytes) {
+  while (filled_bytes_ < bytes) {
+    const std::span rest(static_cast<char*>(data) + filled_bytes_, bytes - filled_bytes_);
+    if (!buffered_.empty()) {
+      const size_t count = std::min(rest.size(), buffered_.size());
+      std::memcpy(rest.data(), buffered_.data(), count);
+      buffered_ = buffered_.subspan(count);
+      filled_bytes_ += count;
+    } else if (wire_is_dry_) {
+      return false;
+    } else if (rest.size() >= kMinDirectBytes) {
+      filled_bytes_ += read(wire, rest);
+    } else {
+      if (!buffer_) buffer_ = std::make_unique_for_overwrite<char[]>(kBufferBytes);
+      buffered_ = {buffer_.get(), read(wire, {buffer_.get(), kBufferBytes})};
+    }
+  }
+  filled_bytes_ = 0;
+  return true;
+}
+
+size_t FrameReader::read(Wire& wire, std::span<char> into) {
+  const size_t count = wire.read(into);
+  bytes_this_turn_ += count;
+  // After a short read, asking again would only delay the frames in hand.
+  wire_is_dry_ = count < into.size() || bytes_this_turn_ >= kMaxBytesPerTurn;
+  return count;
+}
+
+}  // namespace farcall::detail

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "farcall/agent/link/frame.h"
+#include "farcall/agent/link/tensor_table.h"
+#include "farcall/agent/link/wire.h"
+
+namespace farcall::detail {
+
+// Turns a wire's bytes into parcels. Small pieces pass through a buffer, so that one read serves
+// many frames, and large ones are read straight to their place. For one thread at a time.
+class FrameReader {
+ public:
+  struct Frame {
+    Parcel parcel;
+    std::vector<Tensor> by_channel;  // Those of the parcel's tensors that are still to be filled.
+  };
+
+  // Begins a turn, in which next() reads a bounded number of bytes.
+  void begin_turn();
+
+  // Nothing if no further frame is whole yet. Throws if the bytes are malformed.
+  std::optional<Frame> next(Wire& wire);
+
+  bool read_this_turn() const { return bytes_this_turn_ != 0; }
+  bool has_buffered_bytes() const { return !buffered_.empty(); }
+  bool is_inside_frame() const { return part_ != Part::kHeader; }
+
+ private:
+  enum class Part : uint8_t { kHeader, kTable, kBody, kTensors };
+
+  bool fill(Wire& wire, void* data, size_t bytes);
+  size_t read(Wire& wire, std::span<char> into);
+  void begin_parcel();
+
+  std::unique_ptr<char[]> buffer_;
+  std::span<char> buffered_;
+  size_t bytes_this_turn_ = 0;
+  bool wire_is_dry_ = false;
+
+  Part part_ = Part::kHeader;
+  size_t filled_bytes_ = 0;  // Of the part, or of the tensor.
+  size_t filled_tensors_ = 0;
+  FrameHeader header_{};
+  std::string table_;
+  TensorRoutes routes_;
+  Parcel parcel_;
+};
+
+}  // namespace farcall::detail

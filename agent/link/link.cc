@@ -1,0 +1,196 @@
+#include "farcall/agent/link/link.h"
+
+#include <fmt/core.h>
+
+#include "farcall/agent/link/packing.h"
+#include "farcall/core/log.h"
+
+namespace farcall::detail {
+namespace {
+
+// So that one busy peer cannot keep the others waiting.
+constexpr int kMaxFramesPerPump = 64;
+
+constexpr size_t kMaxHeldBackBytes = size_t{32} << 10;
+
+// Even behind a backlog, this much of a message's tensors stays in its frame.
+constexpr size_t kMinInlineBytes = size_t{32} << 10;
+
+size_t total_bytes(const std::vector<Tensor>& tensors) {
+  size_t bytes = 0;
+  for (const Tensor& tensor : tensors) bytes += tensor.bytes();
+  return bytes;
+}
+
+}  // namespace
+
+Link::Link(std::shared_ptr<LinkContext> context, WorkerInfo peer)
+    : Pollable(context->reactor), context_(std::move(context)), peer_(std::move(peer)) {}
+
+void Link::connect(std::unique_ptr<Wire> wire, std::unique_ptr<TensorChannel> channel) {
+  {
+    const std::lock_guard lock(write_mutex_);
+    if (closed_) return;
+    wire_ = std::move(wire);
+    channel_ = std::move(channel);
+    traits_ = wire_->traits();
+    for (Parcel& parcel : std::exchange(unsent_, {})) enqueue(std::move(parcel));
+    has_backlog_ = writer_.queued_bytes() != 0;
+    connected_ = true;
+  }
+  poke();
+}
+
+void Link::close(const Error& error) {
+  {
+    const std::lock_guard lock(write_mutex_);
+    if (closed_.exchange(true)) return;
+    if (wire_) wire_->hang_up();
+  }
+  log_debug(fmt::format("a link with '{}' is closed: {}", peer_.name, error.what()));
+  const auto self = shared_from_this();
+  on_closed(error);
+  poke();
+}
+
+void Link::close_as_lost(const std::string& reason) {
+  close({ErrorKind::kPeerLost,
+         fmt::format("worker '{}' is lost: {}. Look at its output for the cause.", peer_.name,
+                     reason)});
+}
+
+bool Link::send(Parcel parcel, bool more_follows) {
+  std::vector<Tensor> spent;
+  try {
+    const std::lock_guard lock(write_mutex_);
+    if (closed_) return false;
+    if (!wire_) {
+      unsent_.push_back(std::move(parcel));
+      return false;
+    }
+    enqueue(std::move(parcel));
+    if (more_follows && traits_.writes_are_dear && writer_.queued_bytes() < kMaxHeldBackBytes) {
+      has_backlog_ = true;
+    } else {
+      flush(spent);
+    }
+    return has_backlog_ || (channel_ && channel_->has_work_in_hand());
+  } catch (...) {
+    close_as_lost(current_error().what());
+    return false;
+  }
+}
+
+void Link::enqueue(Parcel parcel) {
+  const size_t queued = writer_.queued_bytes();
+  const size_t inline_bytes =
+      std::max(kMinInlineBytes, traits_.inline_bytes - std::min(queued, traits_.inline_bytes));
+  const uint64_t id = parcel.id;
+  std::vector<Tensor> large = writer_.add(std::move(parcel), channel_ ? inline_bytes : SIZE_MAX);
+  context_->count_sent(traits_.channel, writer_.queued_bytes() - queued);
+  if (large.empty()) return;
+  context_->count_sent(channel_->kind(), total_bytes(large));
+  channel_->send(id, std::move(large));
+}
+
+size_t Link::flush(std::vector<Tensor>& spent) {
+  const size_t written = writer_.flush(*wire_, spent);
+  const bool has_backlog = writer_.queued_bytes() != 0;
+  if (has_backlog_ != has_backlog) has_backlog_ = has_backlog;
+  return written;
+}
+
+void Link::stage(Parcel parcel, std::function<void(Parcel, std::optional<Error>)> done) {
+  for (const Tensor& tensor : parcel.message.tensors) {
+    if (!tensor.device().is_cpu()) context_->count_sent(Channel::kStaging, tensor.bytes());
+  }
+  stage_out(std::move(parcel), std::move(done));
+}
+
+Parcel* Link::find_incomplete(uint64_t id) {
+  const auto found = incomplete_.find(id);
+  return found == incomplete_.end() ? nullptr : &found->second;
+}
+
+bool Link::pump(bool signalled, Tasks& due) {
+  if (!connected_ || closed_) return false;
+  try {
+    if (signalled) wire_->acknowledge_signal();
+    bool worked = false;
+    if (has_backlog_) {
+      std::vector<Tensor> spent;
+      const std::lock_guard lock(write_mutex_);
+      worked = flush(spent) != 0;
+    }
+    worked |= pump_wire(due);
+    worked |= channel_ && pump_channel(due);
+    if (worked || !wire_->ended()) return worked;
+    close_as_lost("it has exited or shut down, or its connection has broken");
+  } catch (...) {
+    close_as_lost(current_error().what());
+  }
+  return true;
+}
+
+bool Link::pump_wire(Tasks& due) {
+  reader_.begin_turn();
+  int frames = 0;
+  for (; frames < kMaxFramesPerPump; ++frames) {
+    std::optional<FrameReader::Frame> frame = reader_.next(*wire_);
+    if (!frame) break;
+    if (frame->by_channel.empty()) {
+      on_parcel(std::move(frame->parcel), due);
+      continue;
+    }
+    const uint64_t id = frame->parcel.id;
+    if (!channel_ || !incomplete_.try_emplace(id, std::move(frame->parcel)).second) {
+      throw Error(ErrorKind::kFailed, "it announced tensors that cannot come");
+    }
+    channel_->receive(id, std::move(frame->by_channel));
+  }
+  if (reader_.read_this_turn()) heard_.store(true, std::memory_order_relaxed);
+  return frames != 0 || reader_.read_this_turn();
+}
+
+bool Link::pump_channel(Tasks& due) {
+  if (!channel_->pump(arrived_)) return false;
+  for (const uint64_t id : arrived_) on_parcel(std::move(incomplete_.extract(id).mapped()), due);
+  arrived_.clear();
+  return true;
+}
+
+Pollable::Need Link::need() {
+  if (closed_) {
+    free_resources();
+    return Need::kNone;
+  }
+  if (!connected_) return Need::kNone;
+  const bool in_mid_transfer = has_backlog_ || reader_.is_inside_frame() || !incomplete_.empty() ||
+                               (channel_ && channel_->has_work_in_hand());
+  return in_mid_transfer ? Need::kPromptly : need_for_calls();
+}
+
+bool Link::prepare_to_sleep() {
+  try {
+    if (reader_.has_buffered_bytes() || (channel_ && !channel_->prepare_to_sleep())) return false;
+    const std::optional<Wire::Signal> signal = wire_->request_signal(has_backlog_);
+    if (signal) listen_for(signal->fd, signal->events);
+    return signal.has_value();
+  } catch (...) {
+    close_as_lost(current_error().what());
+    return true;
+  }
+}
+
+// Left to the holder, since it alone knows that nobody is reading.
+void Link::free_resources() {
+  stop_listening();
+  reader_ = {};
+  incomplete_.clear();
+  std::unique_lock lock(write_mutex_);
+  const auto freed = std::tuple(std::move(wire_), std::move(channel_), std::exchange(writer_, {}),
+                                std::exchange(unsent_, {}));
+  lock.unlock();
+}
+
+}  // namespace farcall::detail

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <mutex>
+#include <unordered_map>
+
+#include "farcall/agent/channel/tensor_channel.h"
+#include "farcall/agent/link/frame_reader.h"
+#include "farcall/agent/link/frame_writer.h"
+#include "farcall/agent/link/link_context.h"
+
+namespace farcall::detail {
+
+// One end of a connection that carries one worker's requests and the other's replies: two workers
+// that call each other have two links, so a caller never reads a request. It moves parcels over a
+// wire and a tensor channel, and whatever goes wrong with either closes it for good. Usable from
+// any thread; make it with std::make_shared.
+class Link : public Pollable {
+ public:
+  const WorkerInfo& peer() const { return peer_; }
+
+  // Gives it its way to the peer, once, and sends what has waited. With no channel, every tensor
+  // goes by the wire.
+  void connect(std::unique_ptr<Wire> wire, std::unique_ptr<TensorChannel> channel);
+
+  // Only the first call has an effect.
+  void close(const Error& error);
+  void close_as_lost(const std::string& reason);
+
+ protected:
+  Link(std::shared_ptr<LinkContext> context, WorkerInfo peer);
+
+  template <class Self>
+  std::shared_ptr<Self> shared_as() {
+    return std::static_pointer_cast<Self>(shared_from_this());
+  }
+
+  // Writes at once what the wire takes, unless `more_follows` and it pays to wait for that. True if
+  // something is left, which moves only when the link is polled.
+  [[nodiscard]] bool send(Parcel parcel, bool more_follows = false);
+
+  void send_promptly(Parcel parcel, bool more_follows = false) {
+    if (send(std::move(parcel), more_follows)) poke();
+  }
+
+  // stage_out(), with the bytes counted.
+  void stage(Parcel parcel, std::function<void(Parcel, std::optional<Error>)> done);
+
+  // For the holder: the parcel whose tensors are still on their way, or null.
+  Parcel* find_incomplete(uint64_t id);
+
+  // Whether anything has come from the peer since this was last asked.
+  bool has_heard() { return heard_.exchange(false, std::memory_order_relaxed); }
+
+  const std::shared_ptr<LinkContext> context_;
+
+ private:
+  // Called by the holder. Throwing closes the link.
+  virtual void on_parcel(Parcel parcel, Tasks& due) = 0;
+  virtual Need need_for_calls() = 0;
+
+  // Called once, with no lock held.
+  virtual void on_closed(const Error& error) = 0;
+
+  bool pump(bool signalled, Tasks& due) final;
+  Need need() final;
+  bool prepare_to_sleep() final;
+
+  void enqueue(Parcel parcel);
+  size_t flush(std::vector<Tensor>& spent);
+  bool pump_wire(Tasks& due);
+  bool pump_channel(Tasks& due);
+  void free_resources();
+
+  const WorkerInfo peer_;
+  std::atomic<bool> connected_{false};
+  std::atomic<bool> closed_{false};
+  std::atomic<bool> has_backlog_{false};
+  std::atomic<bool> heard_{false};
+
+  // These belong to the holder.
+  FrameReader reader_;
+  std::unordered_map<uint64_t, Parcel> incomplete_;
+  std::vector<uint64_t> arrived_;
+
+  // Guards all below, though while the link is connected its holder uses wire_ and channel_
+  // without. No tensor is dropped under it, since that may run users' code.
+  std::mutex write_mutex_;
+  std::unique_ptr<Wire> wire_;
+  std::unique_ptr<TensorChannel> channel_;
+  Wire::Traits traits_{};
+  FrameWriter writer_;
+  std::vector<Parcel> unsent_;  // Until it is connected.
+};
+
+}  // namespace farcall::detail

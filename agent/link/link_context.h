@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+
+#include "farcall/agent/io/event_loop.h"
+#include "farcall/agent/io/reactor.h"
+#include "farcall/core/device_backend.h"
+#include "farcall/rpc/agent.h"
+
+namespace farcall::detail {
+
+// What all the links of one agent share. Usable from any thread.
+struct LinkContext {
+  explicit LinkContext(int max_running_handlers)
+      : executor(std::make_shared<Executor>(max_running_handlers)),
+        reactor(std::make_shared<Reactor>(executor)) {}
+
+  void count_sent(Channel channel, size_t bytes) {
+    sent_bytes[static_cast<size_t>(channel)].fetch_add(bytes, std::memory_order_relaxed);
+  }
+
+  const std::shared_ptr<Executor> executor;
+  const std::shared_ptr<Reactor> reactor;
+  const std::shared_ptr<EventLoop> loop = std::make_shared<EventLoop>("farcall-loop");
+  RequestCallback request_callback;  // Set before there is a link to serve.
+
+  // Each thread has a current device of its own, so the worker's is that of the program's thread
+  // that started it, or that last sent a device tensor.
+  std::atomic<Device> current_device{device_backend().current_device()};
+
+  // Calls made and calls served, housekeeping aside. A call made ends after its callbacks.
+  std::atomic<uint64_t> calls_begun{0};
+  std::atomic<uint64_t> calls_ended{0};
+
+  std::array<std::atomic<uint64_t>, kChannelNames.size()> sent_bytes{};
+};
+
+}  // namespace farcall::detail

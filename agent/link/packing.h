@@ -1,0 +1,33 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "farcall/agent/link/parcel.h"
+#include "farcall/core/device_map.h"
+
+// Between a message as programs have it and a parcel. Device tensors are staged in pinned memory,
+// and neither direction waits for the device.
+namespace farcall::detail {
+
+// Notes where the tensors are, makes those on the host dense, and turns a large body into a tensor.
+// Returns whether any tensor is on a device. Throws if the message is too large to describe.
+bool pack(Parcel& parcel);
+
+// Copies a packed parcel's device tensors to the host, on the current streams. `done` runs later,
+// on a thread that must not block. If this throws, it never does.
+void stage_out(Parcel parcel, std::function<void(Parcel, std::optional<Error>)> done);
+
+// Turns where the tensors are into where they land.
+void apply_device_map(Parcel& parcel, const DeviceMap& map);
+
+// Whether unpack() has anything to do.
+inline bool needs_unpacking(const Parcel& parcel) {
+  return parcel.body_is_last_tensor || !parcel.placements.empty();
+}
+
+// Restores the body, and copies tensors to their devices, on the pool streams that it returns.
+// Throws if there is no such device, or it is full.
+std::vector<Stream> unpack(Parcel& parcel, Device current_device);
+
+}  // namespace farcall::detail

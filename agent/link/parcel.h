@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "farcall/core/time.h"
+#include "farcall/rpc/message.h"
+
+namespace farcall::detail {
+
+// The numbers travel on the wire.
+enum class ParcelType : uint8_t { kRequest, kResult, kError, kCancel, kPing, kPong };
+
+// Where a tensor is, or is to land: a CUDA device's index, or one of these.
+using Placement = int16_t;
+inline constexpr Placement kOnHost = -1;
+inline constexpr Placement kOnCurrentDevice = -2;
+
+// What a link carries. While it does, every tensor is dense and on the host, and the body is small.
+struct Parcel {
+  ParcelType type = ParcelType::kPing;
+  uint64_t id = 0;  // Of the call. Never reused on a link.
+  Deadline deadline = kNever;
+  bool housekeeping = false;
+  bool body_is_last_tensor = false;
+  Message message;
+  std::vector<Placement> placements;  // One for each tensor, or none if all are on the host.
+};
+
+inline constexpr size_t kMaxBodyBytes = size_t{32} << 10;
+
+}  // namespace farcall::detail

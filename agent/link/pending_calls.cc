@@ -1,0 +1,99 @@
+#include "farcall/agent/link/pending_calls.h"
+
+#include <algorithm>
+
+namespace farcall::detail {
+
+void PendingCalls::wait_for_credit(Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  credit_freed_.wait_until(lock, deadline, [&] { return has_credit(); });
+}
+
+PendingCalls::Added PendingCalls::add(Claim call, Deadline deadline, size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  if (closed_with_) return {.refusal = closed_with_};
+  const uint64_t id = call.id;
+  entries_.try_emplace(id, Entry{std::move(call), deadline, bytes});
+  count_ = entries_.size();
+  bytes_.store(bytes_ + bytes, std::memory_order_relaxed);
+  if (deadline >= alarm_) return {};
+  alarm_ = deadline;
+  return {.needs_alarm = true};
+}
+
+std::optional<PendingCalls::Claim> PendingCalls::answer(uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  const auto found = entries_.find(id);
+  if (found == entries_.end()) return std::nullopt;
+  std::optional<Claim> claim = take_claim(found->second);
+  const bool had_credit = has_credit();
+  bytes_.store(bytes_ - found->second.bytes, std::memory_order_relaxed);
+  entries_.erase(found);
+  count_.store(entries_.size(), std::memory_order_relaxed);
+  if (!had_credit) credit_freed_.notify_all();
+  return claim;
+}
+
+std::optional<PendingCalls::Claim> PendingCalls::give_up(uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  const auto found = entries_.find(id);
+  return found == entries_.end() ? std::nullopt : take_claim(found->second);
+}
+
+std::vector<PendingCalls::Claim> PendingCalls::expire(Deadline& alarm) {
+  std::vector<Claim> expired;
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(alarm, kNever) != alarm_) return expired;  // An earlier one has replaced it.
+  const Deadline now = Clock::now();
+  for (auto& [id, entry] : entries_) {
+    if (!entry.claim.future) continue;
+    if (entry.deadline <= now) {
+      expired.push_back(*take_claim(entry));
+    } else {
+      alarm = std::min(alarm, entry.deadline);
+    }
+  }
+  alarm_ = alarm;
+  return expired;
+}
+
+std::vector<PendingCalls::Claim> PendingCalls::close(const Error& error) {
+  std::vector<Claim> claims;
+  const std::lock_guard lock(mutex_);
+  closed_with_ = error;
+  for (auto& [id, entry] : entries_) {
+    if (entry.claim.future) claims.push_back(*take_claim(entry));
+  }
+  entries_ = {};
+  count_ = 0;
+  bytes_ = 0;
+  credit_freed_.notify_all();
+  return claims;
+}
+
+void PendingCalls::make_urgent(uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  const auto found = entries_.find(id);
+  if (found == entries_.end() || !found->second.claim.future) return;
+  if (!std::exchange(found->second.urgent, true)) ++urgent_;
+}
+
+bool PendingCalls::is_claimed(uint64_t id) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = entries_.find(id);
+  return found == entries_.end() || !found->second.claim.future;
+}
+
+size_t PendingCalls::unclaimed() const {
+  const std::lock_guard lock(mutex_);
+  return std::count_if(entries_.begin(), entries_.end(),
+                       [](const auto& each) { return each.second.claim.future != nullptr; });
+}
+
+std::optional<PendingCalls::Claim> PendingCalls::take_claim(Entry& entry) {
+  if (!entry.claim.future) return std::nullopt;
+  if (std::exchange(entry.urgent, false)) --urgent_;
+  return std::move(entry.claim);
+}
+
+}  // namespace farcall::detail

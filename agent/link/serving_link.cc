@@ -1,0 +1,153 @@
+#include "farcall/agent/link/serving_link.h"
+
+#include <fmt/core.h>
+
+#include "farcall/agent/link/packing.h"
+#include "farcall/core/future_state.h"
+
+namespace farcall::detail {
+namespace {
+
+Error unwanted_error() {
+  // A caller who is still listening has not cancelled, so its time is up.
+  return {ErrorKind::kTimeout,
+          "the call timed out before it could run. Pass a longer timeout, or 0 for none."};
+}
+
+}  // namespace
+
+struct ServingLink::ServedCall : IncomingCall {
+  ServedCall(const WorkerInfo& caller, Parcel parcel)
+      : IncomingCall(caller, parcel.deadline),
+        id(parcel.id),
+        housekeeping(parcel.housekeeping),
+        request(std::move(parcel)) {}
+
+  const uint64_t id;
+  const bool housekeeping;
+  Parcel request;  // For the task that serves it.
+
+  // Once it is set, the call holds no thread and no arguments, and need not outlast a cancellation.
+  std::atomic<bool> handler_returned{false};
+  std::atomic<bool> answered{false};
+};
+
+void ServingLink::on_parcel(Parcel parcel, Tasks& due) {
+  switch (parcel.type) {
+    case ParcelType::kRequest:
+      return on_request(std::move(parcel), due);
+    case ParcelType::kCancel:
+      return on_cancel(parcel.id);
+    case ParcelType::kPing:
+      return send_promptly({.type = ParcelType::kPong});
+    default:
+      throw Error(ErrorKind::kFailed, "it sent a reply where a request belongs");
+  }
+}
+
+void ServingLink::on_request(Parcel parcel, Tasks& due) {
+  auto call = std::make_shared<ServedCall>(peer(), std::move(parcel));
+  {
+    const std::lock_guard lock(mutex_);
+    if (!accepting_) return;
+    if (!unanswered_.try_emplace(call->id, call).second) {
+      throw Error(ErrorKind::kFailed, "it sent a request twice");
+    }
+    if (!call->housekeeping) ++context_->calls_begun;
+  }
+  due.emplace_back(
+      [self = shared_as<ServingLink>(), call = std::move(call)] { self->serve(call); });
+}
+
+void ServingLink::on_cancel(uint64_t id) {
+  if (Parcel* request = find_incomplete(id)) request->deadline = {};
+  std::unique_lock lock(mutex_);
+  const auto found = unanswered_.find(id);
+  const CallPointer call = found == unanswered_.end() ? nullptr : found->second;
+  lock.unlock();
+  if (call) abandon(*call);
+}
+
+void ServingLink::on_closed(const Error&) {
+  std::unique_lock lock(mutex_);
+  accepting_ = false;
+  const auto calls = std::exchange(unanswered_, {});
+  lock.unlock();
+  for (const auto& [id, call] : calls) abandon(*call);
+  closed_callback_(*this);
+}
+
+// The handler's future is left alone, since other calls may share it.
+void ServingLink::abandon(ServedCall& call) {
+  call.abandon();
+  if (call.handler_returned) answer_unwanted(call);
+}
+
+void ServingLink::serve(const CallPointer& call) {
+  run(call).add_callback(
+      [self = shared_as<ServingLink>(), call](const Future& done) { self->answer(*call, done); });
+  call->request = {};
+  if (call->answered) return;
+  call->handler_returned = true;
+  if (call->abandoned()) answer_unwanted(*call);
+}
+
+Future ServingLink::run(const CallPointer& call) {
+  try {
+    if (call->cancelled()) return Future::failed(unwanted_error());
+    if (!needs_unpacking(call->request)) {
+      return context_->request_callback(call, call->request.message);
+    }
+    const StreamGuard streams(unpack(call->request, context_->current_device));
+    return context_->request_callback(call, call->request.message);
+  } catch (...) {
+    return Future::failed(current_error());
+  }
+}
+
+void ServingLink::answer(ServedCall& call, const Future& result) {
+  result.state()->mark_read();
+  if (!claim(call)) return;
+  try {
+    if (call.abandoned()) {
+      send_error(call.id, unwanted_error());
+    } else if (const std::optional<Error>& error = result.state()->peek_error()) {
+      send_error(call.id, *error);
+    } else {
+      send_answer(
+          {.type = ParcelType::kResult, .id = call.id, .message = encode_result(result.value())});
+    }
+  } catch (...) {
+    const Error error = current_error();
+    send_error(call.id, {error.kind(), fmt::format("the result cannot be sent: {}", error.what())});
+  }
+  if (!call.housekeeping) ++context_->calls_ended;
+}
+
+void ServingLink::answer_unwanted(ServedCall& call) {
+  if (!claim(call)) return;
+  send_error(call.id, unwanted_error());
+  if (!call.housekeeping) ++context_->calls_ended;
+}
+
+bool ServingLink::claim(ServedCall& call) {
+  if (call.answered.exchange(true)) return false;
+  const std::lock_guard lock(mutex_);
+  unanswered_.erase(call.id);  // Not the last pointer to it: the caller has one.
+  return true;
+}
+
+void ServingLink::send_error(uint64_t id, const Error& error) {
+  send_answer({.type = ParcelType::kError, .id = id, .message = encode_error(error)});
+}
+
+// The streams that are current here have waited for the handler's events.
+void ServingLink::send_answer(Parcel parcel) {
+  if (!pack(parcel)) return send_promptly(std::move(parcel), Reactor::has_more_tasks());
+  stage(std::move(parcel),
+        [self = shared_as<ServingLink>()](Parcel staged, const std::optional<Error>& error) {
+          error ? self->send_error(staged.id, *error) : self->send_promptly(std::move(staged));
+        });
+}
+
+}  // namespace farcall::detail

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "farcall/agent/link/link.h"
+
+namespace farcall::detail {
+
+// The end of a link that serves calls. Each request gets exactly one answer, even one that was
+// cancelled, since the answer is what frees the caller's credit. Usable from any thread.
+class ServingLink final : public Link {
+ public:
+  // `closed` runs once, with no lock held.
+  ServingLink(std::shared_ptr<LinkContext> context, WorkerInfo peer,
+              std::function<void(ServingLink&)> closed)
+      : Link(std::move(context), std::move(peer)), closed_callback_(std::move(closed)) {}
+
+ private:
+  struct ServedCall;
+  using CallPointer = std::shared_ptr<ServedCall>;
+
+  void on_parcel(Parcel parcel, Tasks& due) override;
+  Need need_for_calls() override { return Need::kPromptly; }
+  void on_closed(const Error& error) override;
+
+  void on_request(Parcel parcel, Tasks& due);
+  void on_cancel(uint64_t id);
+  void abandon(ServedCall& call);
+  void serve(const CallPointer& call);
+  Future run(const CallPointer& call);
+
+  // The first of them for a call sends its answer.
+  void answer(ServedCall& call, const Future& result);
+  void answer_unwanted(ServedCall& call);
+  bool claim(ServedCall& call);
+  void send_error(uint64_t id, const Error& error);
+  void send_answer(Parcel parcel);
+
+  const std::function<void(ServingLink&)> closed_callback_;
+
+  std::mutex mutex_;  // Guards all below. No other lock is taken under it.
+  std::unordered_map<uint64_t, CallPointer> unanswered_;
+  bool accepting_ = true;
+};
+
+}  // namespace farcall::detail

@@ -1,0 +1,56 @@
+#include "farcall/agent/link/socket_wire.h"
+
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include <cerrno>
+
+namespace farcall::detail {
+namespace {
+
+// It takes about a millisecond to send, which is how long it may hold up the calls behind it.
+constexpr size_t kInlineBytes = size_t{2} << 20;
+
+class SocketWire final : public Wire {
+ public:
+  explicit SocketWire(Fd socket) : socket_(std::move(socket)) {}
+
+  Traits traits() const override { return {Channel::kTcp, kInlineBytes, true}; }
+
+  size_t write(std::span<const iovec> pieces) override {
+    const msghdr message{.msg_iov = const_cast<iovec*>(pieces.data()), .msg_iovlen = pieces.size()};
+    const ssize_t sent = sendmsg(socket_.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (sent >= 0) return sent;
+    if (errno != EAGAIN) hang_up();  // Which the reader then sees, whatever the cause.
+    return 0;
+  }
+
+  size_t read(std::span<char> into) override {
+    const ssize_t received = recv(socket_.get(), into.data(), into.size(), MSG_DONTWAIT);
+    if (received > 0) return received;
+    ended_ = received == 0 || errno != EAGAIN;
+    return 0;
+  }
+
+  bool ended() const override { return ended_; }
+
+  std::optional<Signal> request_signal(bool wants_room) override {
+    return Signal{socket_.get(), EPOLLIN | (wants_room ? EPOLLOUT : 0U)};
+  }
+
+  void acknowledge_signal() override {}
+
+  void hang_up() override { shutdown(socket_.get(), SHUT_RDWR); }
+
+ private:
+  const Fd socket_;
+  bool ended_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Wire> make_socket_wire(Fd socket) {
+  return std::make_unique<SocketWire>(std::move(socket));
+}
+
+}  // namespace farcall::detail

@@ -1,0 +1,186 @@
+#include "farcall/agent/net/handshake.h"
+
+#include <fmt/core.h>
+
+#include "farcall/agent/net/exchange.h"
+#include "farcall/agent/shm/segment.h"
+
+namespace farcall::detail {
+namespace {
+
+// It covers everything after the handshake. Hello and Challenge keep their layout in every version.
+constexpr uint32_t kWireVersion = 1;
+
+constexpr std::chrono::seconds kTimeLimit{60};
+
+using Magic = std::array<char, 8>;
+constexpr Magic kMagic{'f', 'a', 'r', 'c', 'a', 'l', 'l', '\0'};
+constexpr std::string_view kPrefix(kMagic.data(), kMagic.size());
+
+using Nonce = std::array<uint64_t, 2>;
+
+struct Hello {
+  Magic magic;
+  uint32_t version;
+  int32_t from_rank;
+  uint64_t from_incarnation;
+  uint64_t to_incarnation;
+  uint64_t link_token;
+  Nonce nonce;
+  Purpose purpose;
+  uint8_t lane;
+  std::array<uint8_t, 6> unused;
+};
+
+struct Challenge {
+  Magic magic;
+  uint64_t version;
+  Nonce nonce;
+};
+
+// What both proofs sign.
+struct Transcript {
+  Hello hello;
+  Challenge challenge;
+
+  std::string_view bytes() const { return {reinterpret_cast<const char*>(this), sizeof *this}; }
+};
+static_assert(std::has_unique_object_representations_v<Transcript>);
+
+constexpr std::string_view kDiallerProof = "handshake, dialler";
+constexpr std::string_view kListenerProof = "handshake, listener";
+
+struct Verdict {
+  enum Status : uint8_t { kAccepted, kWrongSecret, kWrongWorker } status;
+  Secret::Mac proof;
+};
+
+Nonce new_nonce() { return {random_u64(), random_u64()}; }
+
+Error wrong_secret_error(const Member& peer) {
+  return {
+      ErrorKind::kAuthentication,
+      fmt::format("worker '{}' has another secret than this one. Set FARCALL_SECRET to the same "
+                  "value on every worker.",
+                  peer.name)};
+}
+
+bool is_meant_for_us(const Hello& hello, const Credentials& credentials, bool is_local) {
+  const std::vector<Member>& members = credentials.members;
+  return hello.from_rank >= 0 && hello.from_rank < std::ssize(members) &&
+         hello.from_incarnation == members[hello.from_rank].incarnation &&
+         hello.to_incarnation == members[credentials.own_rank].incarnation &&
+         hello.purpose <= Purpose::kTensorLane && (hello.purpose == Purpose::kShmLink) == is_local;
+}
+
+// One side of one handshake. Its steps run in the order written.
+struct Dialling : std::enable_shared_from_this<Dialling> {
+  std::shared_ptr<const Credentials> credentials;
+  Errand errand;
+  int peer_rank = 0;
+  std::function<void(Greeted)> succeeded;
+  Exchange* exchange = nullptr;  // It runs the steps, so it outlives each.
+  Transcript transcript{};
+
+  void say_hello() {
+    const Member& self = credentials->members[credentials->own_rank];
+    transcript.hello = {kMagic,
+                        kWireVersion,
+                        self.rank,
+                        self.incarnation,
+                        credentials->members[peer_rank].incarnation,
+                        errand.link_token,
+                        new_nonce(),
+                        errand.purpose,
+                        errand.lane};
+    exchange->send(transcript.hello);
+    exchange->expect<Challenge>(std::bind_front(&Dialling::prove, shared_from_this()), kPrefix);
+  }
+
+  void prove(const Challenge& challenge) {
+    if (challenge.version != kWireVersion) {
+      throw Error(ErrorKind::kFailed,
+                  fmt::format("it speaks wire version {} and this worker {}, so install the same "
+                              "version of farcall on both",
+                              challenge.version, kWireVersion));
+    }
+    transcript.challenge = challenge;
+    exchange->send(credentials->secret.sign(kDiallerProof, transcript.bytes()));
+    exchange->expect<Verdict>(std::bind_front(&Dialling::check, shared_from_this()));
+  }
+
+  void check(const Verdict& verdict) const {
+    if (verdict.status == Verdict::kWrongWorker) {
+      throw Error(ErrorKind::kFailed, "another worker has its address now");
+    }
+    if (verdict.status != Verdict::kAccepted ||
+        !credentials->secret.verify(kListenerProof, transcript.bytes(), verdict.proof)) {
+      throw wrong_secret_error(credentials->members[peer_rank]);
+    }
+    succeeded({errand, peer_rank, exchange->finish(), exchange->take_attachment()});
+  }
+};
+
+struct Answering : std::enable_shared_from_this<Answering> {
+  std::shared_ptr<const Credentials> credentials;
+  bool is_local = false;
+  std::function<void(Greeted)> succeeded;
+  Exchange* exchange = nullptr;
+  Transcript transcript{};
+
+  void challenge(const Hello& hello) {
+    transcript = {hello, {kMagic, kWireVersion, new_nonce()}};
+    exchange->send(transcript.challenge);
+    if (hello.version != kWireVersion) throw Error(ErrorKind::kFailed, "another wire version");
+    exchange->expect<Secret::Mac>(std::bind_front(&Answering::judge, shared_from_this()));
+  }
+
+  void judge(const Secret::Mac& proof) const {
+    const Hello& hello = transcript.hello;
+    if (!credentials->secret.verify(kDiallerProof, transcript.bytes(), proof)) {
+      exchange->send(Verdict{Verdict::kWrongSecret});
+      throw Error(ErrorKind::kAuthentication, "a wrong secret");
+    }
+    if (!is_meant_for_us(hello, *credentials, is_local)) {
+      exchange->send(Verdict{Verdict::kWrongWorker});
+      throw Error(ErrorKind::kFailed, "a worker of another group");
+    }
+    Fd memory = is_local ? ShmSegment::create_memory() : Fd();
+    exchange->send(
+        Verdict{Verdict::kAccepted, credentials->secret.sign(kListenerProof, transcript.bytes())},
+        memory);
+    succeeded({{hello.purpose, hello.lane, hello.link_token},
+               hello.from_rank,
+               exchange->finish(),
+               std::move(memory)});
+  }
+};
+
+}  // namespace
+
+void greet(EventLoop& loop, std::shared_ptr<const Credentials> credentials, Fd socket,
+           int peer_rank, Errand errand, Outcome outcome) {
+  const auto exchange =
+      Exchange::begin(loop, std::move(socket), kTimeLimit, std::move(outcome.failed));
+  const auto side = std::make_shared<Dialling>();
+  side->credentials = std::move(credentials);
+  side->errand = errand;
+  side->peer_rank = peer_rank;
+  side->succeeded = std::move(outcome.succeeded);
+  side->exchange = exchange.get();
+  exchange->when_connected([side] { side->say_hello(); });
+}
+
+void answer_greeting(EventLoop& loop, std::shared_ptr<const Credentials> credentials, Fd socket,
+                     bool is_local, Outcome outcome) {
+  const auto exchange =
+      Exchange::begin(loop, std::move(socket), kTimeLimit, std::move(outcome.failed));
+  const auto side = std::make_shared<Answering>();
+  side->credentials = std::move(credentials);
+  side->is_local = is_local;
+  side->succeeded = std::move(outcome.succeeded);
+  side->exchange = exchange.get();
+  exchange->expect<Hello>(std::bind_front(&Answering::challenge, side), kPrefix);
+}
+
+}  // namespace farcall::detail

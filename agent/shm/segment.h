@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+
+#include "farcall/agent/shm/ring.h"
+#include "farcall/core/fd.h"
+
+namespace farcall::detail {
+
+// One side's view of the memory that two workers on a host share: a small ring each way for frames,
+// a large one each way for chunks of tensors, and a doorbell each. A side that wants to sleep says
+// so in its doorbell, and the other then rings by writing to their socket, which also shows a
+// death. Pages cost nothing until used. A forked child does not inherit the mapping.
+class ShmSegment {
+ public:
+  enum class Side : uint8_t { kCaller, kServer };
+  enum News : uint32_t { kBytes = 1, kRoom = 2 };
+
+  static constexpr size_t kFrameRingBytes = size_t{128} << 10;
+  static constexpr size_t kChunkRingBytes = size_t{1} << 20;
+
+  // New memory for a pair of segments, which nobody can resize.
+  static Fd create_memory();
+
+  // Throws unless `memory` came from create_memory().
+  ShmSegment(const Fd& memory, Side side, Fd socket);
+  ~ShmSegment();
+  ShmSegment(const ShmSegment&) = delete;
+  ShmSegment& operator=(const ShmSegment&) = delete;
+
+  // Call each once.
+  RingWriter frame_writer() const;
+  RingReader frame_reader() const;
+  RingWriter chunk_writer() const;
+  RingReader chunk_reader() const;
+
+  // Call after publishing. From any thread.
+  void tell_peer(News news) const {
+    if ((peer_doorbell_->load() & news) != 0) ring();
+  }
+
+  // Asks the peer to ring once, for this news too. Look at the rings again afterwards.
+  void await(News news) const { own_doorbell_->fetch_or(news); }
+
+  const Fd& socket() const { return socket_; }
+
+ private:
+  struct Layout;
+
+  void ring() const;
+
+  const Fd socket_;
+  const size_t own_;
+  const size_t peer_;
+  Layout* layout_;
+  std::atomic<uint32_t>* own_doorbell_;
+  std::atomic<uint32_t>* peer_doorbell_;
+};
+
+}  // namespace farcall::detail

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "farcall/rpc/agent.h"
+#include "farcall/rpc/request_callback.h"
+
+namespace farcall::detail {
+
+// Finds the moment when a group may stop: every live member has asked to, and no call is in flight.
+//
+// The live member of lowest rank leads. It waits for all to ask, then polls them until two rounds
+// in a row find each one quiet and with the same count of calls, which shows that at some instant
+// between the rounds all were quiet at once. The others wait for its word, and turn to the next
+// rank if it dies. Usable from any thread.
+class GroupShutdown {
+ public:
+  explicit GroupShutdown(std::shared_ptr<Agent> agent) : agent_(std::move(agent)) {}
+
+  // What the other members call on this one.
+  void add_services(Services& services) const;
+
+  // Asks to stop, and returns when the group may. Throws kTimeout at `deadline`.
+  void wait(Deadline deadline);
+
+ private:
+  // In the order of rank. Nothing for a member that is dead.
+  using Answers = std::vector<std::optional<Value>>;
+
+  void lead(Deadline deadline);
+  Answers ask(int first_rank, int end_rank, const char* service, Deadline deadline) const;
+
+  const std::shared_ptr<Agent> agent_;
+  const Promise asked_;
+  const Promise may_stop_;
+};
+
+}  // namespace farcall::detail

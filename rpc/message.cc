@@ -1,0 +1,111 @@
+#include "farcall/rpc/message.h"
+
+#include <cstring>
+
+#include "farcall/core/codec.h"
+
+namespace farcall::detail {
+namespace {
+
+// Saves a usual call from growing its string several times.
+constexpr size_t kUsualBodyBytes = 200;
+
+// A request is this, the target's name, and a list: the arguments, then the keyword arguments and
+// the script's source if it has them.
+struct RequestPrefix {
+  RRefId rref;
+  uint32_t name_bytes;
+  TargetKind kind;
+  Delivery delivery;
+  uint8_t has_kwargs;
+  uint8_t has_source;
+};
+static_assert(std::has_unique_object_representations_v<RequestPrefix>);
+
+[[noreturn]] void throw_malformed() { throw Error(ErrorKind::kFailed, "a message is malformed"); }
+
+Value take_last(List& items) {
+  if (items.empty()) throw_malformed();
+  Value last = std::move(items.back());
+  items.pop_back();
+  return last;
+}
+
+Value source_to_value(const jit::ScriptSource& source) {
+  return List{source.text, source.file, source.first_line, source.globals};
+}
+
+jit::ScriptSource source_from_value(const Value& value) {
+  const List& fields = value.items();
+  if (fields.size() != 4) throw_malformed();
+  return {fields[0].as_string(), fields[1].as_string(), static_cast<int>(fields[2].as_int()),
+          fields[3].as_dict()};
+}
+
+}  // namespace
+
+Message encode_request(const Target& target, const List& args, const Dict& kwargs,
+                       std::optional<RRefId> keep_as, bool with_source) {
+  const RequestPrefix prefix{keep_as.value_or(0), static_cast<uint32_t>(target.name().size()),
+                             target.kind(),       keep_as ? Delivery::kKeep : Delivery::kReply,
+                             !kwargs.empty(),     with_source};
+  Message message;
+  message.body.reserve(kUsualBodyBytes);
+  message.body.append(reinterpret_cast<const char*>(&prefix), sizeof prefix);
+  message.body += target.name();
+  if (kwargs.empty() && !with_source) {
+    encode_list(args, message.body, message.tensors);
+    return message;
+  }
+  List items = args;
+  if (!kwargs.empty()) items.emplace_back(kwargs);
+  if (with_source) items.push_back(source_to_value(target.script()->source()));
+  encode_list(items, message.body, message.tensors);
+  return message;
+}
+
+Request decode_request(const Message& message) {
+  std::string_view bytes = message.body;
+  RequestPrefix prefix{};
+  if (bytes.size() < sizeof prefix) throw_malformed();
+  std::memcpy(&prefix, bytes.data(), sizeof prefix);
+  bytes.remove_prefix(sizeof prefix);
+  if (prefix.name_bytes > bytes.size() || prefix.kind > TargetKind::kPython) throw_malformed();
+
+  Request request{.kind = prefix.kind,
+                  .name = bytes.substr(0, prefix.name_bytes),
+                  .args = decode_list(bytes.substr(prefix.name_bytes), message.tensors)};
+  if (prefix.delivery == Delivery::kKeep) request.keep_as = prefix.rref;
+  if (prefix.has_source != 0) request.source = source_from_value(take_last(request.args));
+  if (prefix.has_kwargs != 0) request.kwargs = take_last(request.args).as_dict();
+  return request;
+}
+
+Message encode_result(const Value& value) {
+  Message message;
+  encode_value(value, message.body, message.tensors);
+  return message;
+}
+
+Value decode_result(const Message& message) { return decode_value(message.body, message.tensors); }
+
+Message encode_error(const Error& error) {
+  const auto kind = static_cast<int>(error.kind());
+  try {
+    if (error.cause()) return encode_result(List{kind, error.what(), *error.cause()});
+  } catch (const std::exception&) {
+    // The text still says what happened.
+  }
+  return encode_result(List{kind, error.what(), Value()});
+}
+
+Error decode_error(const Message& message) {
+  const List fields = decode_list(message.body, message.tensors);
+  if (fields.size() != 3) throw_malformed();
+  const int64_t kind = fields[0].as_int();
+  if (kind < 0 || kind > static_cast<int>(kLastErrorKind)) throw_malformed();
+  return {static_cast<ErrorKind>(kind), fields[1].as_string(),
+          fields[2].is_none() ? nullptr : std::make_shared<const Value>(fields[2])};
+}
+
+}  // namespace farcall::detail

@@ -1,0 +1,80 @@
+#include "farcall/runtime/group_settings.h"
+
+#include <fmt/core.h>
+
+#include <charconv>
+
+#include "farcall/core/environment.h"
+
+namespace farcall::detail {
+namespace {
+
+constexpr size_t kMaxNameBytes = 255;
+constexpr int kMaxDeviceIndex = 1023;
+
+[[noreturn]] void refuse(const std::string& text) {
+  throw Error(ErrorKind::kInvalidArgument, text);
+}
+
+int given_or_from(std::optional<int> given, const char* argument, const char* variable) {
+  if (given) return *given;
+  const std::string text = environment_variable(variable);
+  if (text.empty()) {
+    refuse(
+        fmt::format("init_rpc() was given no {0}, and {1} is not set. Pass {0}, or start the "
+                    "program with torchrun.",
+                    argument, variable));
+  }
+  int number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || *end != '\0') {
+    refuse(fmt::format("{} is '{}'. Set it to a whole number.", variable, text));
+  }
+  return number;
+}
+
+void check_device_map(const std::string& peer, const DeviceMap& map) {
+  for (size_t i = 0; i < map.size(); ++i) {
+    const auto [here, there] = map[i];
+    if (std::max(here.index(), there.index()) > kMaxDeviceIndex) {
+      refuse(fmt::format("the device map for '{}' names a device above cuda:{}", peer,
+                         kMaxDeviceIndex));
+    }
+    for (size_t j = 0; j < i; ++j) {
+      if (map[j].first != here && map[j].second != there) continue;
+      refuse(
+          fmt::format("the device map for '{}' has both {} to {} and {} to {}. Make it one to "
+                      "one, since replies use its inverse.",
+                      peer, to_string(map[j].first), to_string(map[j].second), to_string(here),
+                      to_string(there)));
+    }
+  }
+}
+
+}  // namespace
+
+GroupSettings group_settings(const std::string& name, const Options& options) {
+  if (name.empty() || name.size() > kMaxNameBytes) {
+    refuse(fmt::format("a worker's name must have 1 to {} bytes, but '{}' has {}", kMaxNameBytes,
+                       name, name.size()));
+  }
+  if (options.rpc_timeout < Duration::zero()) {
+    refuse("rpc_timeout cannot be negative. Zero means none.");
+  }
+  if (options.num_worker_threads < 1) {
+    refuse(fmt::format("num_worker_threads is {}, but must be at least 1",
+                       options.num_worker_threads));
+  }
+  for (const auto& [peer, map] : options.device_maps) check_device_map(peer, map);
+  return {.name = name,
+          .rank = given_or_from(options.rank, "rank", "RANK"),
+          .world_size = given_or_from(options.world_size, "world_size", "WORLD_SIZE"),
+          .init_method = options.init_method,
+          .join_timeout = options.rpc_timeout,
+          .max_running_handlers = options.num_worker_threads,
+          .device_maps = options.device_maps,
+          .shared_memory = options.shared_memory,
+          .multi_lane = options.multi_lane};
+}
+
+}  // namespace farcall::detail

@@ -1,0 +1,151 @@
+#include "farcall/runtime/local_compiler.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <spawn.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <filesystem>
+#include <thread>
+
+#include "farcall/agent/agents.h"
+#include "farcall/core/future_state.h"
+#include "farcall/rpc/compile_service.h"
+
+namespace farcall::detail {
+namespace {
+
+constexpr const char* kName = "farcall-compile-worker";
+constexpr int kNiceness = 10;
+constexpr unsigned kMaxParallelJobs = 4;
+
+// Found when the library is loaded, before the program can have changed its folder.
+const std::string& program_path() {
+  static const auto* path = [] {
+    Dl_info library{};
+    dladdr(reinterpret_cast<void*>(&program_path), &library);
+    std::error_code ignored;
+    const auto file = std::filesystem::canonical(library.dli_fname, ignored);
+    return new std::string(file.parent_path() / kName);
+  }();
+  return *path;
+}
+
+// Its own process group keeps Ctrl-C from it.
+pid_t spawn_with_input(const Fd& socket) {
+  posix_spawn_file_actions_t files;
+  posix_spawn_file_actions_init(&files);
+  posix_spawn_file_actions_adddup2(&files, socket.get(), STDIN_FILENO);
+  posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
+  posix_spawn_file_actions_addclosefrom_np(&files, STDERR_FILENO + 1);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  sigset_t signals;
+  sigemptyset(&signals);
+  posix_spawnattr_setsigmask(&attributes, &signals);
+  sigfillset(&signals);
+  posix_spawnattr_setsigdefault(&attributes, &signals);
+  posix_spawnattr_setflags(&attributes,
+                           POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+  pid_t pid = 0;
+  const std::array<char*, 2> arguments{const_cast<char*>(kName), nullptr};
+  const int error =
+      posix_spawn(&pid, program_path().c_str(), &files, &attributes, arguments.data(), environ);
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&files);
+  errno = error;
+  if (error != 0) throw errno_error("starting " + program_path());
+  return pid;
+}
+
+// A running compile worker. Dropping this ends it.
+class Child {
+ public:
+  Child() {
+    std::array<int, 2> ends{};
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+      throw errno_error("making a socket for the compile worker");
+    }
+    const Fd far_end(ends[1]);
+    worker_ =
+        std::make_unique<Worker>(join_pair(Fd(ends[0]), PairEnd::kCaller, kName, 1), Duration());
+    worker_->start();
+    pid_ = spawn_with_input(far_end);
+  }
+
+  ~Child() {
+    worker_.reset();
+    if (!has_ended(WNOHANG)) kill(pid_, SIGKILL);
+    has_ended(0);
+  }
+
+  bool is_running() { return !has_ended(WNOHANG); }
+  Future compile(Bytes job) const { return compile_remotely(*worker_, kName, std::move(job)); }
+
+ private:
+  bool has_ended(int wait_flags) {
+    if (pid_ != 0 && TEMP_FAILURE_RETRY(waitpid(pid_, nullptr, wait_flags)) != 0) pid_ = 0;
+    return pid_ == 0;
+  }
+
+  std::unique_ptr<Worker> worker_;
+  pid_t pid_ = 0;
+};
+
+// Each job shares in its child, so a retired one lasts until its jobs are done.
+struct CurrentChild {
+  std::mutex mutex;  // Guards child.
+  std::shared_ptr<Child> child;
+};
+
+class LocalCompiler final : public jit::Compiler {
+ public:
+  LocalCompiler() { program_path(); }
+
+  Future compile(Bytes job) override {
+    auto& current = per_process<CurrentChild>();
+    std::unique_lock lock(current.mutex);
+    if (!current.child || !current.child->is_running()) current.child = std::make_shared<Child>();
+    const std::shared_ptr<Child> child = current.child;
+    lock.unlock();
+    Future compiled = child->compile(std::move(job));
+    compiled.add_callback([child](const Future&) {});
+    return compiled;
+  }
+};
+
+}  // namespace
+
+jit::Compiler& local_compiler() {
+  static auto* compiler = new LocalCompiler;
+  return *compiler;
+}
+
+void retire_local_compiler() {
+  auto& current = per_process<CurrentChild>();
+  std::unique_lock lock(current.mutex);
+  const std::shared_ptr<Child> retired = std::move(current.child);
+  lock.unlock();
+}
+
+void serve_parent_as_compile_worker() {
+  setpriority(PRIO_PROCESS, 0, std::max(kNiceness, getpriority(PRIO_PROCESS, 0)));
+  define_compile_service();
+  const auto jobs = std::clamp(std::thread::hardware_concurrency() / 2, 1U, kMaxParallelJobs);
+  Worker worker(join_pair(Fd(fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)), PairEnd::kServer, kName,
+                          static_cast<int>(jobs)),
+                Duration());
+  worker.start();
+
+  pollfd parent{.fd = STDIN_FILENO, .events = POLLRDHUP};
+  TEMP_FAILURE_RETRY(poll(&parent, 1, -1));
+  _exit(0);
+}
+
+}  // namespace farcall::detail

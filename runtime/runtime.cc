@@ -1,0 +1,104 @@
+#include "farcall/runtime/runtime.h"
+
+#include <mutex>
+
+#include "farcall/agent/agents.h"
+#include "farcall/core/process.h"
+#include "farcall/cuda/cuda_backend.h"
+#include "farcall/runtime/group_settings.h"
+#include "farcall/runtime/local_compiler.h"
+
+namespace farcall {
+namespace {
+
+// When the library is loaded, since tensors and scripts work without a group. Neither does anything
+// until it is used.
+[[maybe_unused]] const bool kWired = [] {
+  detail::set_device_backend(detail::cuda_backend());
+  detail::jit::set_compiler(detail::local_compiler());
+  return true;
+}();
+
+struct ProcessWorker {
+  std::mutex mutex;  // Guards all below.
+  std::shared_ptr<Worker> worker;
+  bool is_starting = false;
+};
+
+// Plain, so that a forked child inherits it.
+std::atomic<int64_t> generation_with_worker{-1};
+
+std::shared_ptr<Worker> join(const std::string& name, const Options& options) {
+  return std::make_shared<Worker>(detail::join_group(detail::group_settings(name, options)),
+                                  options.rpc_timeout);
+}
+
+void set_process_worker(std::shared_ptr<Worker> worker) {
+  auto& process = detail::per_process<ProcessWorker>();
+  const std::lock_guard lock(process.mutex);
+  generation_with_worker = worker ? int64_t{detail::fork_generation()} : -1;
+  process.worker.swap(worker);
+  process.is_starting = false;
+}
+
+}  // namespace
+
+std::shared_ptr<Worker> start_worker(const std::string& name, const Options& options) {
+  std::shared_ptr<Worker> worker = join(name, options);
+  worker->start();
+  return worker;
+}
+
+void init_rpc(const std::string& name, const Options& options) {
+  {
+    auto& process = detail::per_process<ProcessWorker>();
+    const std::lock_guard lock(process.mutex);
+    if (process.worker || std::exchange(process.is_starting, true)) {
+      throw Error(ErrorKind::kInvalidArgument,
+                  "init_rpc() has been called already. Call shutdown() before the next one.");
+    }
+  }
+  try {
+    const std::shared_ptr<Worker> worker = join(name, options);
+    set_process_worker(worker);  // First, since the very first handler may ask for it.
+    worker->start();
+  } catch (...) {
+    set_process_worker(nullptr);
+    throw;
+  }
+}
+
+std::shared_ptr<Worker> current_worker() {
+  if (std::shared_ptr<Worker> worker = detail::current_worker_or_null()) return worker;
+  throw Error(ErrorKind::kInvalidArgument,
+              generation_with_worker >= 0
+                  ? "this process was forked from a worker, whose group it cannot use. Make the "
+                    "call in the parent, or join a group with init_rpc() here."
+                  : "this process is in no group: call init_rpc() first. (After shutdown() it is "
+                    "needed again.)");
+}
+
+void shutdown(const ShutdownOptions& options) {
+  const std::shared_ptr<Worker> worker = detail::current_worker_or_null();
+  if (!worker) return;
+  const auto forget_if_gone = [&] {
+    if (!worker->has_shut_down() || detail::current_worker_or_null() != worker) return;
+    set_process_worker(nullptr);
+    detail::retire_local_compiler();
+  };
+  try {
+    worker->shutdown(options);
+  } catch (...) {
+    forget_if_gone();
+    throw;
+  }
+  forget_if_gone();
+}
+
+std::shared_ptr<Worker> detail::current_worker_or_null() {
+  auto& process = per_process<ProcessWorker>();
+  const std::lock_guard lock(process.mutex);
+  return process.worker;
+}
+
+}  // namespace farcall
