@@ -127,8 +127,8 @@ std::vector<Operator> operator_entries() {
     {"maximum(input, other)", kPromoted, {ANY((a > b) | (a != a) ? a : b)}},
     {"clamp(input, min, max)", kPromoted,
      {NUMERIC(b != b ? b : (c != c) | ((a < b ? b : a) > c) ? c : a < b ? b : a)}},
-    {"clamp(input, min, max=None)", kPromoted, {NUMERIC((a < b) | (b != b) ? b : a)}},
-    {"clamp(input, min=None, max)", kPromoted, {NUMERIC((a > b) | (b != b) ? b : a)}},
+    {"clamp(input, min, max=None)", kPromoted, {ANY((a < b) | (b != b) ? b : a)}},
+    {"clamp(input, min=None, max)", kPromoted, {ANY((a > b) | (b != b) ? b : a)}},
     {"where(condition, input, other)", kSelect, {ANY(a != 0 ? b : c)}},
   };
 }

@@ -58,28 +58,35 @@ FARCALL_SCALAR float float_of(uint32_t bits) {
   return value;
 }
 
-FARCALL_SCALAR float from_bfloat16(uint16_t half) { return float_of((uint32_t)half << 16); }
+// As `?:`, but compilers cannot make a branch of it, which they then fail to vectorise.
+FARCALL_SCALAR uint32_t blend(int condition, uint32_t yes, uint32_t no) {
+  return no ^ ((yes ^ no) & -(uint32_t)condition);
+}
 
-FARCALL_SCALAR uint16_t to_bfloat16(float value) {
+// A half's bits are the low 16 of a uint32_t, so that a vector of them is as long as one of floats.
+FARCALL_SCALAR float from_bfloat16(uint32_t half) { return float_of(half << 16); }
+
+FARCALL_SCALAR uint32_t to_bfloat16(float value) {
   const uint32_t bits = bits_of(value);
   const uint32_t nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  return value != value ? 0x7fc0 : nearest_even;
+  return blend(value != value, 0x7fc0, nearest_even);
 }
 
-FARCALL_SCALAR float from_float16(uint16_t half) {
-  const int32_t magnitude = half & 0x7fff;
+FARCALL_SCALAR float from_float16(uint32_t half) {
+  const int32_t magnitude = (int32_t)(half & 0x7fff);
   const uint32_t subnormal = bits_of((float)magnitude * 0x1p-24F);
-  const uint32_t rebiased = (magnitude << 13) + (magnitude >= 0x7c00 ? 224 << 23 : 112 << 23);
-  return float_of((uint32_t)(half & 0x8000) << 16 | (magnitude < 0x400 ? subnormal : rebiased));
+  const uint32_t rebiased = (magnitude << 13) + blend(magnitude >= 0x7c00, 224 << 23, 112 << 23);
+  return float_of((half & 0x8000) << 16 | blend(magnitude < 0x400, subnormal, rebiased));
 }
 
-FARCALL_SCALAR uint16_t to_float16(float value) {
+FARCALL_SCALAR uint32_t to_float16(float value) {
   const int32_t magnitude = (int32_t)(bits_of(value) & 0x7fffffff);
   // Floats just above one half are 2^-24 apart, as subnormal halves are, so the sum rounds for us.
-  const int32_t subnormal = (int32_t)(bits_of(float_of(magnitude) + 0.5F) - bits_of(0.5F));
+  const uint32_t subnormal = bits_of(float_of(magnitude) + 0.5F) - bits_of(0.5F);
   const int32_t normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
-  const int32_t finite = magnitude < 113 << 23 ? subnormal : normal < 0x7c00 ? normal : 0x7c00;
-  return (bits_of(value) >> 16 & 0x8000) | (magnitude > 0x7f800000 ? 0x7e00 : finite);
+  const uint32_t number =
+      blend(magnitude < 113 << 23, subnormal, normal < 0x7c00 ? normal : 0x7c00);
+  return (bits_of(value) >> 16 & 0x8000) | blend(magnitude > 0x7f800000, 0x7e00, number);
 }
 
 // Python's % and //, which round the quotient down where C rounds it towards zero.

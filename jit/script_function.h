@@ -16,7 +16,8 @@ struct ScriptSource {
 
   // Maps a name as the text spells it ("EPS", "cfg.scale") to a number, a bool or None, or to the
   // full name of the module or function it is bound to ("torch.nn.functional", "torch.tanh").
-  // Unless listed, `torch`, `F`, `rpc`, `farcall`, `math` and `abs` have their usual meaning.
+  // Unless listed, `torch`, `F`, `rpc`, `farcall`, `math`, `abs` and `float` have their usual
+  // meaning.
   Dict globals;
 };
 
@@ -54,7 +55,7 @@ class ScriptFunction {
   ScriptStats stats() const;
 
   // Waits until every stage of the variants seen so far is in service or has failed. False if the
-  // deadline comes first.
+  // deadline comes first. With no compiler set, there is nothing to wait for.
   bool wait_until_compiled(Deadline deadline);
 
  private:

@@ -31,10 +31,12 @@ Error source_error(const ScriptSource& source, Offset offset, std::string_view m
       start = i + 1;
     }
   }
-  return {ErrorKind::kScript,
-          fmt::format("{}:{}: {}\n  {}\n  {}^", source.file.empty() ? "<script>" : source.file,
-                      line, message, text.substr(start, text.find_first_of("\r\n", place) - start),
-                      blanks_under(text.substr(start, place - start)))};
+  std::string shown =
+      fmt::format("{}:{}: {}\n  {}\n  {}^", source.file.empty() ? "<script>" : source.file, line,
+                  message, text.substr(start, text.find_first_of("\r\n", place) - start),
+                  blanks_under(text.substr(start, place - start)));
+  std::replace(shown.begin(), shown.end(), '\0', '?');  // It would end the message there.
+  return {ErrorKind::kScript, shown};
 }
 
 }  // namespace farcall::detail::jit

@@ -52,10 +52,10 @@ const Variant* Variants::add(const List& inputs) {
     }
   }
   if (!overflowed_.exchange(true)) {
-    log_warning(fmt::format(
-        "script '{}' has been compiled for {} sets of argument types, and interprets any others. "
-        "Pass it fewer combinations of dtypes.",
-        name_, kMaxVariants));
+    log_warning(
+        fmt::format("script '{}' has met {} sets of argument types, and interprets any others. "
+                    "Pass it fewer combinations of dtypes.",
+                    name_, kMaxVariants));
   }
   return nullptr;
 }

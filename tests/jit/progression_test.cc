@@ -1,0 +1,92 @@
+#include "farcall/jit/progression.h"
+
+#include <map>
+#include <thread>
+
+#include "tests/jit/helpers.h"
+
+namespace farcall::test {
+namespace {
+
+// Two made-up stages, whose answers the test gives in any order.
+class TwoStages : public testing::Test {
+ protected:
+  struct Named final : Executable {
+    explicit Named(std::string text) : name(std::move(text)) {}
+    std::optional<Value> run(const List&) const override { return name; }
+    std::string name;
+  };
+
+  TwoStages() {
+    const auto data = std::make_shared<int>();
+    kept_for_pending = data;
+    const auto finish = [data, this](const Bytes&, const Bytes& answer) {
+      finisher = std::this_thread::get_id();
+      return std::make_unique<const Named>(answer.data);
+    };
+    progression = std::make_shared<Progression>(
+        "two", std::vector<StageRequest>{{1, {"1"}, finish}, {2, {"2"}, finish}});
+    SteeredCompiler& compiler = SteeredCompiler::install();
+    progression->request(compiler);
+    while (answers.size() < 2) {
+      auto job = compiler.take();
+      answers.emplace(std::stoi(job.bytes.data), std::move(job.answer));
+    }
+  }
+
+  std::string serving() const { return progression->best().executable->run({})->as_string(); }
+
+  std::shared_ptr<Progression> progression;
+  std::map<int, Promise> answers;
+  std::weak_ptr<int> kept_for_pending;
+  std::thread::id finisher;
+};
+
+TEST_F(TwoStages, EachServesAsSoonAsItArrives) {
+  answers[1].set_value(Bytes{"first"});
+  while (progression->best().stage == 0) std::this_thread::yield();
+  const Executable* first = progression->best().executable;
+  EXPECT_FALSE(progression->wait(Clock::now()));
+
+  answers[2].set_value(Bytes{"second"});
+  ASSERT_TRUE(progression->wait(patience()));
+
+  EXPECT_EQ(serving(), "second");
+  EXPECT_EQ(first->run({})->as_string(), "first");  // A call may still be inside it.
+  EXPECT_NE(finisher, std::this_thread::get_id());
+}
+
+TEST_F(TwoStages, ALaterOneThatComesFirstCancelsTheEarlier) {
+  answers[2].set_value(Bytes{"second"});
+  ASSERT_TRUE(progression->wait(patience()));
+
+  EXPECT_THAT(answers[1].future().error(), testing::Optional(is_error(ErrorKind::kCancelled)));
+  EXPECT_EQ(serving(), "second");
+  EXPECT_EQ(progression->jobs_failed(), 0);
+}
+
+TEST_F(TwoStages, AnEarlierOneThatComesLateIsNoStepDown) {
+  answers[2].set_value(Bytes{"second"});
+  answers[1].try_set_value(Bytes{"first"});
+  ASSERT_TRUE(progression->wait(patience()));
+  EXPECT_EQ(serving(), "second");
+}
+
+TEST_F(TwoStages, OneThatFailsDoesNotStopTheOther) {
+  answers[2].future().cancel();
+  answers[1].set_value(Bytes{"first"});
+  ASSERT_TRUE(progression->wait(patience()));
+  EXPECT_EQ(serving(), "first");
+  EXPECT_EQ(progression->jobs_failed(), 1);
+}
+
+TEST_F(TwoStages, WhatWasKeptForThemIsReleasedWhenNoneIsPending) {
+  EXPECT_FALSE(kept_for_pending.expired());
+  answers[1].set_value(Bytes{"first"});
+  answers[2].set_value(Bytes{"second"});
+  ASSERT_TRUE(progression->wait(patience()));
+  EXPECT_TRUE(kept_for_pending.expired());
+}
+
+}  // namespace
+}  // namespace farcall::test
