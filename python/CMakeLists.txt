@@ -1,0 +1,25 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/farcall)
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/native ${PROJECT_BINARY_DIR}/include/farcall/python SYMBOLIC)
+
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN farcall
+  native/calls.cc native/errors.cc native/future.cc native/gil.cc native/group.cc
+  native/import_path.cc native/live_object.cc native/module.cc native/numpy.cc native/runner.cc
+  native/streams.cc native/targets.cc native/to_python.cc native/to_value.cc native/torch.cc)
+target_include_directories(_core PRIVATE ${PROJECT_BINARY_DIR}/include)
+target_link_libraries(_core PRIVATE farcall)
+install(TARGETS _core LIBRARY DESTINATION farcall)
+
+# Each build folder holds an importable package: its own module, beside links to the sources.
+set(package ${PROJECT_BINARY_DIR}/python/farcall)
+set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package})
+file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/farcall farcall/*)
+list(FILTER entries EXCLUDE REGEX "__pycache__|\\.so|compile-worker")
+foreach(entry ${entries})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/farcall/${entry} ${package}/${entry} SYMBOLIC)
+endforeach()

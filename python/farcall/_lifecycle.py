@@ -1,0 +1,58 @@
+"""Joining a group and leaving it."""
+
+from farcall import _core, _torch_store
+from farcall._errors import InvalidArgument
+from farcall._options import BackendType, Options, device_index
+
+
+def init_rpc(
+    name: str,
+    backend: BackendType | None = None,
+    rank: int = -1,
+    world_size: int | None = None,
+    rpc_backend_options: Options | None = None,
+) -> None:
+    """Joins a group as `name`, and returns once all its members have.
+
+    `rank` and `world_size` default to RANK and WORLD_SIZE, which torchrun sets.
+    """
+    if backend not in (None, BackendType.TENSORPIPE):
+        raise InvalidArgument(
+            f"{backend!r} is no back end. Leave `backend` out, and pass `rank` by keyword."
+        )
+    options = Options() if rpc_backend_options is None else rpc_backend_options
+    if not isinstance(options, Options):
+        raise TypeError(f"rpc_backend_options must be a farcall.Options, but got {options!r}")
+    given_rank = None if rank == -1 else rank
+    with _torch_store.serving(options.init_method, given_rank):
+        _core.join(
+            name,
+            given_rank,
+            world_size,
+            options.init_method,
+            options.rpc_timeout,
+            options.num_worker_threads,
+            device_maps={
+                to: {device_index(here): device_index(there) for here, there in devices.items()}
+                for to, devices in options.device_maps.items()
+            },
+            shared_memory=options._transports is None or "shm" in options._transports,
+            multi_lane=options._channels is None or "mpt_uv" in options._channels,
+        )
+
+
+def shutdown(graceful: bool = True, timeout: float = 0) -> None:
+    """Leaves the group. Later shutdowns do nothing, and init_rpc() may follow.
+
+    If `graceful`, it first goes on serving until every live worker has asked to stop and no call is
+    in flight, but for no more than `timeout` seconds unless that is 0.
+    """
+    try:
+        _core.leave(graceful, timeout)
+    finally:
+        _torch_store.release()
+
+
+def traffic() -> dict[str, int]:
+    """The bytes sent on each channel, with the counts of `pending_calls` and `owned_values`."""
+    return _core.traffic()

@@ -1,0 +1,69 @@
+"""Names of the form "module:qualified.name", by which another process finds an object."""
+
+import functools
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from farcall._errors import InvalidArgument, RpcError
+
+# multiprocessing imports the main script under the second name, and makes the first an alias.
+MAIN_MODULES = ("__main__", "__mp_main__")
+
+
+def importable_name(thing: object) -> str | None:
+    module_name = getattr(thing, "__module__", None)
+    if not isinstance(module_name, str) or not _others_can_import(module_name):
+        return None
+    # torch.add and its like have the qualified name of a class that torch does not export.
+    for path in (getattr(thing, "__qualname__", None), getattr(thing, "__name__", None)):
+        if isinstance(path, str) and _follow(sys.modules[module_name], path) is thing:
+            return f"{'__main__' if module_name in MAIN_MODULES else module_name}:{path}"
+    return None
+
+
+def resolve(name: str) -> Any:
+    module_name, _, path = name.partition(":")
+    if not module_name or not path:
+        raise InvalidArgument(f"'{name}' is no name of a Python object. Write it as module:name.")
+    try:
+        return functools.reduce(getattr, path.split("."), importlib.import_module(module_name))
+    except (ImportError, AttributeError) as error:
+        raise InvalidArgument(
+            f"cannot find '{name}': {error}. Functions and classes travel by name, so define it "
+            "at the top level of a module that every worker can import."
+        ) from error
+
+
+def require(library: str) -> ModuleType:
+    """Imports the optional library that a tensor needs."""
+    try:
+        return importlib.import_module(library)
+    except ImportError as error:
+        raise RpcError(
+            f"a tensor arrived that needs {library}, which cannot be imported here ({error}). "
+            "Install it, or send another kind of array."
+        ) from error
+
+
+def is_instance(thing: object, library: str, class_name: str) -> bool:
+    """As isinstance(), for a class of an optional library, which it does not import."""
+    return isinstance(thing, getattr(sys.modules.get(library), class_name, ()))
+
+
+def _others_can_import(module_name: str) -> bool:
+    module = sys.modules.get(module_name)
+    if module_name in MAIN_MODULES:
+        # A notebook has no file, and a program read from standard input has "<stdin>".
+        return not (getattr(module, "__file__", None) or "<").startswith("<")
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    return module is not None and not any(f"{module_name}.".startswith(f"{m}.") for m in by_value)
+
+
+def _follow(found: object, path: str) -> object:
+    for part in path.split("."):
+        found = getattr(found, part, None)
+    return found

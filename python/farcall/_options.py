@@ -1,0 +1,71 @@
+"""The options of init_rpc(), with torch's names."""
+
+import enum
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from farcall._errors import InvalidArgument
+
+# An index, a name such as "cuda:1" or "cpu", or a torch.device.
+Device = Any
+
+
+class BackendType(enum.Enum):
+    """There is one back end, which goes by the name of torch's."""
+
+    TENSORPIPE = enum.auto()
+
+
+class Options:
+    """How a worker joins its group and serves calls. The fields may be changed until init_rpc()."""
+
+    def __init__(
+        self,
+        *,
+        num_worker_threads: int = 16,
+        rpc_timeout: float = 60.0,
+        init_method: str = "env://",
+        device_maps: Mapping[str, Mapping[Device, Device]] | None = None,
+        devices: Iterable[Device] | None = None,
+        _transports: Iterable[str] | None = None,
+        _channels: Iterable[str] | None = None,
+    ) -> None:
+        self.num_worker_threads = num_worker_threads
+        self.rpc_timeout = rpc_timeout
+        self.init_method = init_method
+        self.device_maps: dict[str, dict[Device, Device]] = {}
+        for to, device_map in (device_maps or {}).items():
+            self.set_device_map(to, device_map)
+        self.set_devices(devices or ())
+        self._transports = None if _transports is None else list(_transports)
+        self._channels = None if _channels is None else list(_channels)
+
+    def set_device_map(self, to: str, device_map: Mapping[Device, Device]) -> None:
+        """Adds to the map from devices here to those where their tensors land on worker `to`."""
+        merged = dict(self.device_maps.get(to, {}))
+        indices = {device_index(here): device_index(there) for here, there in merged.items()}
+        for here, there in device_map.items():
+            source, target = device_index(here), device_index(there)
+            if indices.get(source) == target:
+                continue
+            if source in indices or target in indices.values():
+                raise InvalidArgument(
+                    f"the device map for '{to}' must be one to one, since replies use its inverse, "
+                    f"but {here} -> {there} conflicts with {merged}"
+                )
+            indices[source], merged[here] = target, there
+        self.device_maps[to] = merged
+
+    def set_devices(self, devices: Iterable[Device]) -> None:
+        """Has no effect on calls, whose devices are found from their tensors."""
+        self.devices = list(devices)
+
+
+def device_index(device: Device) -> int:
+    """The index of a CUDA device, or -1 for the CPU."""
+    if str(device) == "cpu":
+        return -1
+    if match := re.fullmatch(r"(?:cuda:)?(\d+)|cuda", str(device)):
+        return int(match[1] or 0)
+    raise InvalidArgument(f"{device!r} is no device. Give an index, 'cuda:INDEX' or 'cpu'.")

@@ -1,0 +1,76 @@
+"""Pickles unusual torch tensors in terms of plain ones, which are then lifted out.
+
+Each step takes off one feature, and the pickler comes back here with what is left.
+"""
+
+from typing import Any
+
+import torch
+
+_INTEGERS_BY_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def reduce_tensor(tensor: torch.Tensor) -> Any:
+    cls = type(tensor)
+    if (
+        cls.__reduce_ex__ is not torch.Tensor.__reduce_ex__
+        or cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    ):
+        return NotImplemented  # As for a Parameter, whose own way leads to a plain tensor.
+    if cls is not torch.Tensor or tensor.requires_grad or tensor.__dict__:
+        with torch._C.DisableTorchFunctionSubclass():
+            bare = tensor.detach()
+        args = (bare, cls, tensor.requires_grad)
+        return _with_class, args, tensor.__getstate__(), None, None, _set_state
+    if tensor.is_conj() or tensor.is_neg():
+        return _same, (tensor.resolve_conj().resolve_neg(),)
+    if tensor.is_mkldnn:
+        return torch.Tensor.to_mkldnn, (tensor.to_dense(),)
+    if tensor.is_quantized:
+        return _reduce_quantized(tensor)
+    if (
+        tensor.layout is torch.strided
+        and not tensor.is_nested
+        and (tensor.is_cpu or tensor.is_cuda)
+    ):
+        carrier = _INTEGERS_BY_WIDTH.get(tensor.element_size(), tensor.dtype)
+        if carrier is not tensor.dtype:
+            return _with_dtype, (tensor.view(carrier), tensor.dtype)
+    return NotImplemented  # torch's own way has sparse and nested tensors in plain parts.
+
+
+def _reduce_quantized(tensor: torch.Tensor) -> Any:
+    if tensor.dtype not in (torch.qint8, torch.quint8, torch.qint32):
+        return NotImplemented
+    if tensor.qscheme() == torch.per_tensor_affine:
+        scale, zero_point = tensor.q_scale(), tensor.q_zero_point()
+        return torch._make_per_tensor_quantized_tensor, (tensor.int_repr(), scale, zero_point)
+    return torch._make_per_channel_quantized_tensor, (
+        tensor.int_repr(),
+        tensor.q_per_channel_scales(),
+        tensor.q_per_channel_zero_points(),
+        tensor.q_per_channel_axis(),
+    )
+
+
+def _with_class(bare: torch.Tensor, cls: type[torch.Tensor], requires_grad: bool) -> torch.Tensor:
+    if cls is torch.Tensor:
+        return bare.requires_grad_(requires_grad)
+    return torch.Tensor._make_subclass(cls, bare, requires_grad)
+
+
+def _set_state(tensor: Any, state: Any) -> None:
+    if type(tensor).__setstate__ is not torch.Tensor.__setstate__:
+        tensor.__setstate__(state)
+        return
+    for attributes in state if isinstance(state, tuple) else (state,):  # __dict__ and __slots__.
+        for name, value in (attributes or {}).items():
+            setattr(tensor, name, value)
+
+
+def _with_dtype(bits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return bits.view(dtype)
+
+
+def _same(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor

@@ -1,0 +1,35 @@
+"""Plain stand-ins for objects that are passed to C++, which cares only for their content."""
+
+import sys
+from typing import Any
+
+from farcall._names import is_instance
+
+_PLAIN_CLASSES: tuple[Any, ...] = (int, float, bytes, tuple, list, dict)
+
+
+def simplify(thing: Any) -> Any:
+    """Returns `thing` itself if there is none."""
+    if is_instance(thing, "torch", "Tensor"):
+        return _simplify_tensor(thing, sys.modules["torch"])
+    if is_instance(thing, "numpy", "generic"):
+        return thing.item()
+    if is_instance(thing, "numpy", "ndarray"):
+        numpy = sys.modules["numpy"]
+        if is_instance(thing, "numpy.ma", "MaskedArray") or thing.dtype.kind not in "biufc":
+            return thing
+        return numpy.require(thing, thing.dtype.newbyteorder("="), ["ALIGNED", "ENSUREARRAY"])
+    if isinstance(thing, str):
+        return str.__str__(thing)
+    if isinstance(thing, (bytearray, memoryview)):
+        return bytes(thing)
+    for plain in _PLAIN_CLASSES:
+        if isinstance(thing, plain):
+            return plain(thing)
+    return thing
+
+
+def _simplify_tensor(tensor: Any, torch: Any) -> Any:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return tensor  # Another subclass may give operators a meaning of its own.
+    return tensor.detach().resolve_conj().resolve_neg().requires_grad_(tensor.requires_grad)

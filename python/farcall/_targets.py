@@ -1,0 +1,48 @@
+"""Targets that run in C++, with no GIL."""
+
+import os
+from typing import Any
+
+from farcall import _core
+
+
+class Operator(_core.Target):
+    def __init__(self, name: str) -> None:
+        super().__init__(True, name)
+        self._name = name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs torch's operator, so that a script that names this one also runs in torch."""
+        import torch
+
+        homes = (torch, torch.nn.functional, torch.special, torch.Tensor)
+        home = next(home for home in homes if hasattr(home, self._name))
+        return getattr(home, self._name)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Operator, (self._name,)
+
+    def __repr__(self) -> str:
+        return f"farcall.ops.{self._name}"
+
+
+class Builtin(_core.Target):
+    def __init__(self, name: str) -> None:
+        super().__init__(False, name)
+        self._name = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Builtin, (self._name,)
+
+    def __repr__(self) -> str:
+        return f"farcall.builtin({self._name!r})"
+
+
+def builtin(name: str) -> Builtin:
+    """The target for a C++ function that the callee has defined, or loaded with load_library()."""
+    return Builtin(name)
+
+
+def load_library(path: str | os.PathLike[str]) -> None:
+    """Loads a shared library, whose builtins this process then serves."""
+    _core.load_library(os.fspath(path))

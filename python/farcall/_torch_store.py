@@ -1,0 +1,62 @@
+"""Lets torch's TCPStore hold the rendezvous port, so that init_process_group() can share it."""
+
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+from farcall import _core
+
+_stores: list[object] = []
+
+
+@contextlib.contextmanager
+def serving(init_method: str, rank: int | None) -> Iterator[None]:
+    """Starts the store if that is for this worker to do, and keeps it unless the block raises."""
+    started = _start(init_method, rank)
+    try:
+        yield
+    except BaseException:
+        if started:
+            _stores.pop()
+        raise
+
+
+def release() -> None:
+    _stores.clear()
+
+
+def _start(init_method: str, rank: int | None) -> bool:
+    store_class = getattr(sys.modules.get("torch.distributed"), "TCPStore", None)
+    is_first = os.environ.get("RANK") == "0" if rank is None else rank == 0
+    if not store_class or not is_first or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return False
+    # The runtime explains a bad or busy port, and serves a store itself if torch cannot.
+    with contextlib.suppress(ValueError, OverflowError, OSError, RuntimeError):
+        if port := _port_of(init_method):
+            socket.create_server(("", port)).close()
+            _stores.append(
+                store_class(
+                    "127.0.0.1", port, is_master=True, wait_for_workers=False, multi_tenant=True
+                )
+            )
+            return True
+    return False
+
+
+def _port_of(init_method: str) -> int | None:
+    url = urlsplit(init_method)
+    if url.scheme == "env":
+        return int(os.environ.get("MASTER_PORT", ""))
+    return url.port if url.scheme == "tcp" else None
+
+
+def _abandon_in_child() -> None:
+    # Destroying a store here would stop the parent's, and wait for a thread that is not there.
+    while _stores:
+        _core.leak(_stores.pop())
+
+
+os.register_at_fork(after_in_child=_abandon_in_child)

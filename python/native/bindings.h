@@ -1,0 +1,20 @@
+#pragma once
+
+#include <optional>
+
+#include "farcall/core/time.h"
+#include "farcall/python/objects.h"
+
+// The parts of the module farcall._core.
+namespace farcall::detail::py {
+
+void bind_future(nb::module_& module);
+void bind_group(nb::module_& module);
+void bind_targets(nb::module_& module);
+void bind_calls(nb::module_& module);
+void bind_runner(nb::module_& module);
+
+// Python's time-outs are in seconds, with 0 for none and -1 for the default, which gives nothing.
+std::optional<Duration> to_timeout(double seconds);
+
+}  // namespace farcall::detail::py

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "farcall/core/error.h"
+#include "farcall/python/objects.h"
+
+// Between Errors and Python exceptions. All of it needs the GIL.
+namespace farcall::detail::py {
+
+// The exception that `error` stands for, or else one of farcall's.
+nb::object to_exception(const Error& error);
+
+// For another worker: with the traceback in its text, and the pickled exception as its cause.
+Error to_error(nb::handle exception);
+
+// For this process, where the exception itself is at hand: only its kind and one line of text.
+Error summarize(nb::handle exception);
+
+// The C++ or Python exception in flight, in either form. Call them inside a catch block.
+nb::object caught_exception();
+Error caught_error();
+
+[[noreturn]] void raise(nb::handle exception);
+
+// Makes every bound function raise to_exception() of the Errors that it throws.
+void translate_errors();
+
+}  // namespace farcall::detail::py

@@ -1,0 +1,210 @@
+#include "farcall/python/future.h"
+
+#include "farcall/core/future_state.h"
+#include "farcall/python/bindings.h"
+#include "farcall/python/errors.h"
+#include "farcall/python/gil.h"
+#include "farcall/python/streams.h"
+#include "farcall/python/to_python.h"
+
+namespace farcall::detail::py {
+namespace {
+
+PythonFuture& unwrap(nb::handle future) { return nb::cast<PythonFuture&>(future); }
+
+bool has_events(const Future& future) { return !future.state()->events().tensors().empty(); }
+
+}  // namespace
+
+Value value_on_torch_streams(const Future& future) {
+  const RuntimeOnTorchStreams streams(has_events(future));
+  return future.value();
+}
+
+bool PythonFuture::done() const {
+  return future_.state()->done() || without_gil([&] { return future_.done(); });
+}
+
+nb::object PythonFuture::wait() {
+  if (!future_.state()->done()) without_gil([&] { future_.wait_until(kNever); });
+  return value();
+}
+
+nb::object PythonFuture::value() {
+  if (!done()) {
+    throw Error(ErrorKind::kInvalidArgument,
+                "this future is not complete yet: call wait() instead");
+  }
+  if (exception_) {
+    future_.state()->mark_read();
+    raise(exception_);
+  }
+  const Value value = value_on_torch_streams(future_);
+  if (!result_) {
+    nb::object result = ToPython(flavor_)(value);
+    if (!result_) result_ = std::move(result);  // Another thread may have been quicker.
+  } else if (!is_call_ && has_events(future_)) {
+    keep_for_torch_streams(result_);
+  }
+  return result_;
+}
+
+void PythonFuture::add_done_callback(const nb::callable& callback) {
+  add_continuation(callback, nb::none());
+}
+
+nb::object PythonFuture::then(const nb::callable& callback) {
+  nb::object child = nb::cast(PythonFuture());
+  add_continuation(callback, child);
+  return child;
+}
+
+void PythonFuture::add_continuation(nb::handle callback, nb::handle child) {
+  const nb::tuple continuation = nb::make_tuple(callback, child);
+  nb::list continuations;  // Made first, since allocating can let another thread take the promise.
+  if (promise_) {
+    if (!continuations_) continuations_ = std::move(continuations);
+    nb::borrow<nb::list>(continuations_).append(continuation);
+    return;
+  }
+  Future::Callback run = to_callback(continuation);
+  without_gil([&] { future_.add_callback(std::move(run)); });
+}
+
+Future::Callback PythonFuture::to_callback(nb::handle continuation) {
+  struct Held {
+    Held(nb::handle self, nb::handle continuation) : self(self), continuation(continuation) {}
+    RuntimeReference self;
+    RuntimeReference continuation;
+  };
+  return [this, held = std::make_shared<Held>(nb::find(*this), continuation)](const Future&) {
+    const AcquireGil gil;
+    const nb::object self = held->self.take();
+    const nb::object pair = held->continuation.take();
+    try {
+      const TorchOnRuntimeStreams streams;
+      run_continuation(pair[0], pair[1]);
+    } catch (nb::python_error& error) {
+      error.discard_as_unraisable(pair[0]);
+    }
+  };
+}
+
+void PythonFuture::run_continuation(nb::handle callback, nb::handle child) {
+  if (child.is_none()) {
+    call(callback, nb::find(*this));
+    return;
+  }
+  nb::object result;
+  try {
+    result = callback.is_none() ? value() : call(callback, nb::find(*this));
+  } catch (const std::exception&) {
+    unwrap(child).try_set_exception(caught_exception());
+    return;
+  }
+  if (nb::isinstance<PythonFuture>(result)) {
+    unwrap(result).add_continuation(nb::none(), child);
+  } else {
+    unwrap(child).try_set_result(result);
+  }
+}
+
+void PythonFuture::set_result(nb::handle result) {
+  if (!try_set_result(result)) throw_not_settable();
+}
+
+void PythonFuture::set_exception(nb::handle exception) {
+  if (PyExceptionInstance_Check(exception.ptr()) == 0) {
+    throw nb::type_error("set_exception() takes an exception object, such as ValueError('why')");
+  }
+  if (!try_set_exception(exception)) throw_not_settable();
+}
+
+bool PythonFuture::cancel() {
+  if (is_call_) return without_gil([&] { return future_.cancel(); });
+  return try_set_exception(to_exception(Error(ErrorKind::kCancelled, "the future was cancelled")));
+}
+
+bool PythonFuture::try_set_result(nb::handle result) {
+  const std::vector<Tensor> tensors = find_device_tensors(result);
+  const RuntimeOnTorchStreams streams(!tensors.empty());
+  Value events = tensors.empty() ? Value() : Value(List(tensors.begin(), tensors.end()));
+  if (!promise_) return false;
+  result_ = nb::borrow(result);
+  const Promise promise = take_promise();
+  return without_gil([&] { return promise.try_set_value(std::move(events)); });
+}
+
+bool PythonFuture::try_set_exception(nb::handle exception) {
+  Error summary = summarize(exception);  // For the log, should nobody read the exception.
+  if (!promise_) return false;
+  exception_ = nb::borrow(exception);
+  const Promise promise = take_promise();
+  return without_gil([&] { return promise.try_set_error(std::move(summary)); });
+}
+
+// Runs no Python code, so no later callback can get in ahead of those that have waited.
+Promise PythonFuture::take_promise() {
+  Promise promise = *std::exchange(promise_, std::nullopt);
+  if (const nb::object continuations = std::move(continuations_)) {
+    for (const nb::handle continuation : nb::borrow<nb::list>(continuations)) {
+      future_.add_callback(to_callback(continuation));
+    }
+  }
+  return promise;
+}
+
+void PythonFuture::throw_not_settable() const {
+  throw Error(ErrorKind::kInvalidArgument,
+              is_call_ ? "this future is completed by its call. To give up on it, use cancel()."
+                       : "this future is complete already, and can be completed only once");
+}
+
+int PythonFuture::traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  if (!nb::inst_ready(self)) return 0;
+  const PythonFuture& future = *nb::inst_ptr<PythonFuture>(self);
+  Py_VISIT(future.result_.ptr());
+  Py_VISIT(future.exception_.ptr());
+  Py_VISIT(future.continuations_.ptr());
+  return 0;
+}
+
+int PythonFuture::clear(PyObject* self) {
+  if (!nb::inst_ready(self)) return 0;
+  PythonFuture& future = *nb::inst_ptr<PythonFuture>(self);
+  const nb::object dropped[] = {std::move(future.result_), std::move(future.exception_),
+                                std::move(future.continuations_)};
+  return 0;
+}
+
+void bind_future(nb::module_& module) {
+  static ImportedFunction awaiting("farcall._coroutines", "awaiting");
+  static const PyType_Slot slots[] = {
+      {Py_tp_traverse, reinterpret_cast<void*>(PythonFuture::traverse)},
+      {Py_tp_clear, reinterpret_cast<void*>(PythonFuture::clear)},
+      {}};
+  nb::class_<PythonFuture>(module, "Future", nb::type_slots(slots), nb::is_generic(),
+                           nb::is_weak_referenceable(),
+                           "A result or an exception that arrives once.")
+      .def(
+          "__init__", [](PythonFuture* self, nb::handle /*devices*/) { new (self) PythonFuture; },
+          nb::kw_only(), nb::arg("devices") = nb::none())
+      .def("done", &PythonFuture::done, "Whether it is complete.")
+      .def("wait", &PythonFuture::wait, "Waits, then returns the result or raises the exception.")
+      .def("value", &PythonFuture::value, "As wait(), but an error if it is not complete.")
+      .def("add_done_callback", &PythonFuture::add_done_callback, nb::arg("callback"),
+           "Calls callback(self) once it is complete, after those added before.")
+      .def("then", &PythonFuture::then, nb::arg("callback"),
+           "A future of callback(self). If that returns a future, of that one's result.")
+      .def("set_result", &PythonFuture::set_result, nb::arg("result").none())
+      .def("set_exception", &PythonFuture::set_exception, nb::arg("result"))
+      .def("cancel", &PythonFuture::cancel,
+           "Fails it with Cancelled and tells the callee. False if it was complete already.")
+      .def("__await__", [](nb::handle self) { return awaiting(self); })
+      .def("__reduce__", [](nb::handle) {
+        throw nb::type_error("a Future cannot be sent or pickled. Send what its wait() returns.");
+      });
+}
+
+}  // namespace farcall::detail::py

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <optional>
+
+#include "farcall/core/future.h"
+#include "farcall/python/objects.h"
+
+namespace farcall::detail::py {
+
+// farcall.Future. Every method needs the GIL, which guards the members.
+//
+// A call's future is completed by the runtime. Any other is completed from Python: its result, its
+// exception and the callbacks that wait for it are then kept here, where the garbage collector sees
+// them, and the runtime's future gives it no more than waiting, order and device events.
+class PythonFuture {
+ public:
+  PythonFuture() : promise_(std::in_place), future_(promise_->future()), is_call_(false) {}
+
+  // Tensors that C++ made take `flavor`.
+  PythonFuture(Future call, TensorFlavor flavor)
+      : future_(std::move(call)), flavor_(flavor), is_call_(true) {}
+
+  bool done() const;
+  nb::object wait();
+  nb::object value();
+
+  void add_done_callback(const nb::callable& callback);
+  nb::object then(const nb::callable& callback);
+
+  void set_result(nb::handle result);
+  void set_exception(nb::handle exception);
+  bool cancel();
+
+  static int traverse(PyObject* self, visitproc visit, void* arg);
+  static int clear(PyObject* self);
+
+ private:
+  // A continuation is a pair of a callback and the future that gets its outcome. With None for the
+  // future the outcome is dropped, and with None for the callback it is this future's own.
+  void add_continuation(nb::handle callback, nb::handle child);
+  Future::Callback to_callback(nb::handle continuation);
+  void run_continuation(nb::handle callback, nb::handle child);
+
+  bool try_set_result(nb::handle result);
+  bool try_set_exception(nb::handle exception);
+  Promise take_promise();
+  [[noreturn]] void throw_not_settable() const;
+
+  std::optional<Promise> promise_;  // Until somebody begins to complete it.
+  Future future_;
+  TensorFlavor flavor_ = TensorFlavor::kNative;
+  bool is_call_;
+  nb::object result_;
+  nb::object exception_;
+  nb::object continuations_;  // A list, or null.
+};
+
+// The value of a complete future, which torch's current streams may then use. Throws its error.
+Value value_on_torch_streams(const Future& future);
+
+}  // namespace farcall::detail::py

@@ -1,0 +1,154 @@
+#include "farcall/python/gil.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "farcall/core/process.h"
+
+namespace farcall::detail::py {
+namespace {
+
+thread_local bool is_finalizing_thread = false;
+
+bool finalizing() {
+#if PY_VERSION_HEX >= 0x030D0000
+  return Py_IsFinalizing() != 0;
+#else
+  return _Py_IsFinalizing() != 0;
+#endif
+}
+
+void park_if_finalizing() {
+  while (finalizing() && !is_finalizing_thread) pause();
+}
+
+// Making a thread state for each call would cost more than the rest of the call, and would wipe
+// the handlers' threading.local objects.
+class LastingThreadState {
+ public:
+  LastingThreadState() {
+    PyGILState_Ensure();
+    PyEval_SaveThread();
+  }
+
+  ~LastingThreadState() {
+    if (finalizing() || generation_ != fork_generation()) return;
+    PyEval_RestoreThread(PyGILState_GetThisThreadState());
+    PyGILState_Release(PyGILState_UNLOCKED);
+  }
+
+ private:
+  const uint32_t generation_ = fork_generation();
+};
+
+// References given up by threads that lacked the GIL. While calls flow, each call frees those of
+// the one before. The janitor takes the GIL only for what the last call leaves behind.
+class DroppedReferences {
+ public:
+  void add(PyObject* object) {
+    const std::lock_guard lock(mutex_);
+    objects_.push_back(object);
+    any_.store(true, std::memory_order_relaxed);
+    if (std::exchange(watched_, true)) return;
+    if (!std::exchange(has_janitor_, true)) start_thread("farcall-janitor", [this] { watch(); });
+    wake_janitor_.notify_one();
+  }
+
+  // Needs the GIL.
+  void free_all() {
+    if (!any_.load(std::memory_order_relaxed)) return;
+    std::vector<PyObject*> objects;
+    {
+      const std::lock_guard lock(mutex_);
+      objects.swap(objects_);
+      any_.store(false, std::memory_order_relaxed);
+      ++times_freed_;
+    }
+    const nb::error_scope keep_pending_exception;
+    for (PyObject* object : objects) Py_DECREF(object);
+  }
+
+ private:
+  static constexpr std::chrono::milliseconds kPatience{10};
+
+  [[noreturn]] void watch() {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      wake_janitor_.wait(lock, [&] { return watched_; });
+      const uint64_t before = times_freed_;
+      if (wake_janitor_.wait_for(lock, kPatience, [&] { return times_freed_ != before; })) continue;
+      watched_ = false;
+      if (objects_.empty()) continue;
+      lock.unlock();
+      { const AcquireGil frees_them; }
+      lock.lock();
+    }
+  }
+
+  std::atomic<bool> any_{false};
+  std::mutex mutex_;  // Guards all below.
+  std::condition_variable wake_janitor_;
+  std::vector<PyObject*> objects_;
+  uint64_t times_freed_ = 0;
+  bool has_janitor_ = false;
+  bool watched_ = false;  // The janitor will look again without being woken.
+};
+
+PyGILState_STATE take_gil() noexcept {
+  park_if_finalizing();
+  if (PyGILState_GetThisThreadState() == nullptr) {
+    thread_local const LastingThreadState state;
+  }
+  const PyGILState_STATE before = PyGILState_Ensure();
+  per_process<DroppedReferences>().free_all();
+  return before;
+}
+
+}  // namespace
+
+AcquireGil::AcquireGil() : before_(take_gil()) {}
+
+AcquireGil::~AcquireGil() {
+  park_if_finalizing();
+  PyGILState_Release(before_);
+}
+
+ReleaseGil::~ReleaseGil() {
+  park_if_finalizing();
+  PyEval_RestoreThread(thread_);
+  per_process<DroppedReferences>().free_all();
+}
+
+void drop_reference(PyObject* object) {
+  if (finalizing()) return;
+  if (PyGILState_Check() != 0) {
+    Py_DECREF(object);
+  } else {
+    per_process<DroppedReferences>().add(object);
+  }
+}
+
+// A thread that was already waiting for the GIL, or is inside a handler, is ended by pthread_exit.
+// Its unwinding stops at the first noexcept function, ours or torch's, which calls std::terminate.
+void park_threads_at_exit() {
+  if (std::exchange(is_finalizing_thread, true)) return;
+  static const std::terminate_handler previous = std::get_terminate();
+  std::set_terminate([] {
+    park_if_finalizing();
+    previous();
+  });
+}
+
+void check_signals() {
+  if (gettid() != getpid()) return;
+  const AcquireGil gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+}  // namespace farcall::detail::py

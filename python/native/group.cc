@@ -1,0 +1,98 @@
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include "farcall/python/bindings.h"
+#include "farcall/python/gil.h"
+#include "farcall/python/worker_name.h"
+#include "farcall/runtime/runtime.h"
+
+namespace farcall::detail::py {
+namespace {
+
+Device to_device(int index) { return index < 0 ? Device::cpu() : Device::cuda(index); }
+
+void join(const std::string& name, std::optional<int> rank, std::optional<int> world_size,
+          std::string init_method, double rpc_timeout, int num_worker_threads,
+          const std::map<std::string, std::map<int, int>>& device_maps, bool shared_memory,
+          bool multi_lane) {
+  Options options{.rank = rank,
+                  .world_size = world_size,
+                  .init_method = std::move(init_method),
+                  .num_worker_threads = num_worker_threads,
+                  .shared_memory = shared_memory,
+                  .multi_lane = multi_lane};
+  options.rpc_timeout = to_timeout(rpc_timeout).value_or(options.rpc_timeout);
+  for (const auto& [peer, devices] : device_maps) {
+    for (const auto& [here, there] : devices) {
+      options.device_maps[peer].emplace_back(to_device(here), to_device(there));
+    }
+  }
+  without_gil([&] { init_rpc(name, options); });
+}
+
+void leave(bool graceful, double timeout) {
+  const ShutdownOptions options{graceful, to_timeout(timeout).value_or(Duration::zero())};
+  without_gil([&] { shutdown(options); });
+}
+
+WorkerInfo get_worker_info(nb::handle worker) {
+  if (worker.is_none()) return without_gil([] { return current_worker()->info(); });
+  return without_gil([name = to_worker_name(worker)] { return current_worker()->info(name); });
+}
+
+std::map<std::string, uint64_t> traffic() {
+  const ReleaseGil released;
+  const std::shared_ptr<Worker> worker = current_worker();
+  std::map<std::string, uint64_t> counts{{"pending_calls", worker->pending_calls()},
+                                         {"owned_values", worker->owned_values()}};
+  const Traffic sent = worker->traffic();
+  for (size_t i = 0; i < kChannelNames.size(); ++i) counts.emplace(kChannelNames[i], sent.bytes[i]);
+  return counts;
+}
+
+void bind_worker_info(nb::module_& module) {
+  const auto fields = [](const WorkerInfo& info) { return nb::make_tuple(info.name, info.id); };
+  nb::class_<WorkerInfo>(module, "WorkerInfo", "A member of the group: its name and its rank.")
+      .def(nb::init<std::string, int>(), nb::arg("name"), nb::arg("id"))
+      .def_ro("name", &WorkerInfo::name)
+      .def_ro("id", &WorkerInfo::id)
+      .def(
+          "__eq__", [](const WorkerInfo& a, const WorkerInfo& b) { return a == b; },
+          nb::is_operator())
+      .def("__hash__", [=](const WorkerInfo& info) { return nb::hash(fields(info)); })
+      .def("__reduce__",
+           [=](const WorkerInfo& info) {
+             return nb::make_tuple(nb::type<WorkerInfo>(), fields(info));
+           })
+      .def("__repr__", [](const WorkerInfo& info) {
+        return "WorkerInfo(id=" + std::to_string(info.id) + ", name=" + info.name + ")";
+      });
+}
+
+}  // namespace
+
+std::optional<Duration> to_timeout(double seconds) {
+  if (seconds == -1) return std::nullopt;
+  if (seconds >= detail::seconds(Duration::max()) / 2) return Duration::zero();
+  // Rounded up, lest a tiny time-out become none.
+  if (seconds >= 0) return std::chrono::ceil<Duration>(std::chrono::duration<double>(seconds));
+  throw Error(ErrorKind::kInvalidArgument,
+              "a timeout is a number of seconds, 0 for none or -1 for the default, but got " +
+                  std::string(nb::repr(nb::float_(seconds)).c_str()));
+}
+
+void bind_group(nb::module_& module) {
+  bind_worker_info(module);
+  module.def("join", join, nb::arg("name"), nb::arg("rank").none(), nb::arg("world_size").none(),
+             nb::arg("init_method"), nb::arg("rpc_timeout"), nb::arg("num_worker_threads"),
+             nb::arg("device_maps"), nb::arg("shared_memory"), nb::arg("multi_lane"));
+  module.def("leave", leave, nb::arg("graceful"), nb::arg("timeout"));
+  module.def("get_worker_info", get_worker_info, nb::arg("worker_name") = nb::none(),
+             "The WorkerInfo of a member, or of this worker.");
+  module.def("traffic", traffic);
+  module.def("load_library",
+             [](const std::string& path) { without_gil([&] { load_library(path); }); });
+}
+
+}  // namespace farcall::detail::py

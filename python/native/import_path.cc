@@ -1,0 +1,90 @@
+#include "farcall/python/import_path.h"
+
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+namespace farcall::detail::py {
+namespace {
+
+constexpr size_t kMaxCachedNames = 4096;
+
+// A name in parts, which takes only a few dictionary look-ups to follow.
+class ImportPath {
+ public:
+  explicit ImportPath(std::string_view name) : target_(TargetKind::kPython, std::string(name)) {
+    for (size_t end = name.find(':'); !name.empty(); end = name.find('.')) {
+      PyObject* part = to_str(name.substr(0, end)).release().ptr();
+      PyUnicode_InternInPlace(&part);
+      parts_.push_back(nb::steal(part));
+      name.remove_prefix(end == std::string_view::npos ? name.size() : end + 1);
+    }
+  }
+
+  const Target& target() const { return target_; }
+
+  // Null if it leads nowhere.
+  nb::object follow() const {
+    nb::object found = imported_module(parts_[0]);
+    for (size_t i = 1; found && i < parts_.size(); ++i) {
+      found = nb::getattr(found, parts_[i], nb::handle());
+    }
+    return found;
+  }
+
+ private:
+  Target target_;
+  std::vector<nb::object> parts_;
+};
+
+// Paths are shared, because following one can give up the GIL, and the cache be emptied meanwhile.
+template <class Key>
+class PathCache {
+ public:
+  std::shared_ptr<const ImportPath> find(Key key) const {
+    const auto found = paths_.find(key);
+    return found == paths_.end() ? nullptr : found->second;
+  }
+
+  void add(Key key, std::shared_ptr<const ImportPath> path) {
+    if (paths_.size() == kMaxCachedNames) paths_.clear();
+    paths_.erase(key);  // A key may point into its path, so the two are replaced together.
+    paths_.emplace(key, std::move(path));
+  }
+
+ private:
+  std::unordered_map<Key, std::shared_ptr<const ImportPath>> paths_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Target> target_by_name(nb::handle function) {
+  static ImportedFunction importable_name("farcall._names", "importable_name");
+  static auto& cache = *new PathCache<const PyObject*>;
+
+  // The cache holds no reference. If the path leads to this object, it is right whoever made it.
+  std::shared_ptr<const ImportPath> path = cache.find(function.ptr());
+  if (!path || !path->follow().is(function)) {
+    const nb::object name = importable_name(function);
+    if (name.is_none()) return nullptr;
+    path = std::make_shared<const ImportPath>(utf8(name));
+    cache.add(function.ptr(), path);
+  }
+  return {path, &path->target()};
+}
+
+nb::object resolve_name(std::string_view name) {
+  static ImportedFunction resolve("farcall._names", "resolve");
+  static auto& cache = *new PathCache<std::string_view>;
+
+  if (const std::shared_ptr<const ImportPath> path = cache.find(name)) {
+    if (nb::object found = path->follow()) return found;
+  }
+  // Only an import waits for a module that another thread is still importing.
+  nb::object found = resolve(to_str(name));
+  const auto path = std::make_shared<const ImportPath>(name);
+  cache.add(path->target().name(), path);
+  return found;
+}
+
+}  // namespace farcall::detail::py

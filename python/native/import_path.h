@@ -1,0 +1,19 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "farcall/python/objects.h"
+#include "farcall/rpc/target.h"
+
+// Between Python callables and names of the form "module:qualified.name". Both ways are cached, and
+// both see it when a name is bound anew. They need the GIL.
+namespace farcall::detail::py {
+
+// Null if `function` has no name by which another process could import it.
+std::shared_ptr<const Target> target_by_name(nb::handle function);
+
+// Imports the module if need be. Raises if there is no such thing.
+nb::object resolve_name(std::string_view name);
+
+}  // namespace farcall::detail::py

@@ -1,0 +1,25 @@
+#include "farcall/core/blocking.h"
+#include "farcall/python/bindings.h"
+#include "farcall/python/errors.h"
+#include "farcall/python/gil.h"
+#include "farcall/python/numpy.h"
+#include "farcall/python/to_value.h"
+
+NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param): nanobind's signature.
+  using namespace farcall::detail::py;
+
+  // A process may end while the runtime still holds objects, and that is no leak.
+  nb::set_leak_warnings(false);
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(park_threads_at_exit));
+  farcall::detail::set_interrupt_check(check_signals);
+  translate_errors();
+
+  bind_tensor_buffer(module);
+  bind_tensor_table(module);
+  bind_future(module);
+  bind_group(module);
+  bind_targets(module);
+  bind_calls(module);
+  bind_runner(module);
+  module.def("leak", [](nb::handle object) { object.inc_ref(); });
+}

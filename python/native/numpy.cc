@@ -1,0 +1,106 @@
+#include "farcall/python/numpy.h"
+
+#include "farcall/python/borrowed_tensor.h"
+
+namespace farcall::detail::py {
+namespace {
+
+// The buffer protocol's formats, by DType. NumPy lacks the empty ones.
+constexpr std::array<std::string_view, kDTypes.size()> kFormats{
+    "?", "B", "b", "H", "h", "I", "i", "L", "l", "e", "", "f", "d", "", "Zf", "Zd"};
+static_assert(sizeof(long) == sizeof(int64_t) && sizeof(Py_ssize_t) == sizeof(int64_t));
+
+std::string_view format_of(DType dtype) { return kFormats[static_cast<size_t>(dtype)]; }
+
+// A byte-swapped or unaligned array has a prefix on its format, and so matches none.
+std::optional<DType> dtype_of(std::string_view format) {
+  if (format == "q") return DType::kInt64;
+  if (format == "Q") return DType::kUInt64;
+  const auto* found = std::find(kFormats.begin(), kFormats.end(), format);
+  if (found == kFormats.end() || format.empty()) return std::nullopt;
+  return static_cast<DType>(found - kFormats.begin());
+}
+
+bool is_ndarray(nb::handle object) {
+  const PyTypeObject* type = Py_TYPE(object.ptr());
+  return (type->tp_flags & Py_TPFLAGS_HEAPTYPE) == 0 &&
+         std::string_view(type->tp_name) == "numpy.ndarray";
+}
+
+bool describe(const Py_buffer& buffer, TensorImpl& tensor) {
+  const std::optional<DType> dtype = dtype_of(buffer.format);
+  if (!dtype) return false;
+  tensor.data = buffer.buf;
+  tensor.dtype = *dtype;
+  tensor.flavor = TensorFlavor::kNumpy;
+  for (int i = 0; i < buffer.ndim; ++i) {
+    if (buffer.strides[i] % buffer.itemsize != 0) return false;
+    tensor.sizes.push_back(buffer.shape[i]);
+    tensor.strides.push_back(buffer.strides[i] / buffer.itemsize);
+  }
+  return true;
+}
+
+// The base object of an array that shares a tensor's memory.
+struct TensorBuffer {
+  Tensor tensor;
+  Dims sizes;
+  Dims byte_strides;
+};
+
+int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
+  TensorBuffer& source = *nb::inst_ptr<TensorBuffer>(self);
+  if ((flags & PyBUF_STRIDES) != PyBUF_STRIDES) {
+    PyErr_SetString(PyExc_BufferError, "a tensor's buffer has strides");
+    buffer->obj = nullptr;
+    return -1;
+  }
+  static std::max_align_t nothing;  // NumPy takes a null pointer for a request to allocate.
+  *buffer = {.buf = source.tensor.data() != nullptr ? source.tensor.data() : &nothing,
+             .obj = Py_NewRef(self),
+             .len = static_cast<Py_ssize_t>(source.tensor.bytes()),
+             .itemsize = static_cast<Py_ssize_t>(element_bytes(source.tensor.dtype())),
+             .readonly = 0,
+             .ndim = static_cast<int>(source.sizes.size()),
+             .format = const_cast<char*>(format_of(source.tensor.dtype()).data()),
+             .shape = source.sizes.data(),
+             .strides = source.byte_strides.data()};
+  return 0;
+}
+
+}  // namespace
+
+std::optional<Tensor> from_numpy(nb::handle object) {
+  if (!is_ndarray(object)) return std::nullopt;
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(object.ptr(), &buffer, PyBUF_RECORDS_RO) != 0) {
+    PyErr_Clear();  // The protocol has no format for its dtype.
+    return std::nullopt;
+  }
+  TensorImpl view;
+  const bool fits = describe(buffer, view);
+  PyBuffer_Release(&buffer);
+  if (!fits) return std::nullopt;
+  return borrowed_tensor(std::move(view), object);
+}
+
+bool numpy_can_hold(const Tensor& tensor) {
+  return tensor.device().is_cpu() && !format_of(tensor.dtype()).empty();
+}
+
+nb::object to_numpy(const Tensor& tensor) {
+  static ImportedFunction require("farcall._names", "require");
+  static nb::handle asarray;
+  if (!asarray) asarray = nb::getattr(require(nb::str("numpy")), "asarray").release();
+
+  TensorBuffer buffer{tensor, tensor.sizes(), tensor.strides()};
+  for (int64_t& stride : buffer.byte_strides) stride *= element_bytes(tensor.dtype());
+  return call(asarray, nb::cast(std::move(buffer)));
+}
+
+void bind_tensor_buffer(nb::module_& module) {
+  static const PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {}};
+  const nb::class_<TensorBuffer> type(module, "TensorBuffer", nb::type_slots(slots));
+}
+
+}  // namespace farcall::detail::py

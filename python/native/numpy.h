@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+
+#include "farcall/core/tensor.h"
+#include "farcall/python/objects.h"
+
+// NumPy arrays, through the buffer protocol. All of it needs the GIL, and only to_numpy() imports
+// NumPy.
+namespace farcall::detail::py {
+
+// Shares the memory of an ndarray that a Tensor can stand for with nothing lost. Nothing for any
+// other object, such as a subclass or an array of dates.
+std::optional<Tensor> from_numpy(nb::handle object);
+
+bool numpy_can_hold(const Tensor& tensor);
+
+// Shares the memory of a tensor that NumPy can hold.
+nb::object to_numpy(const Tensor& tensor);
+
+void bind_tensor_buffer(nb::module_& module);
+
+}  // namespace farcall::detail::py

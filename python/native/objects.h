@@ -1,0 +1,74 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <string_view>
+
+// Calling Python from C++. All of it needs the GIL, and throws nb::python_error.
+namespace farcall::detail::py {
+
+namespace nb = nanobind;
+
+// Takes over what a function of Python's C interface returned.
+inline nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+// Python ends a thread that runs on into finalization by unwinding its stack. `noexcept` stops
+// that here, before a destructor can touch an object: see park_threads_at_exit().
+inline PyObject* vectorcall(PyObject* function, PyObject* const* args, size_t count,
+                            PyObject* kwargs = nullptr) noexcept {
+  return PyObject_VectorcallDict(function, args, count, kwargs);
+}
+
+template <class... Handles>
+nb::object call(nb::handle function, const Handles&... args) {
+  PyObject* const pointers[] = {args.ptr()..., nullptr};
+  return checked(vectorcall(function.ptr(), pointers, sizeof...(args)));
+}
+
+// A function of a module that is imported on first use. A local static with an initializer would
+// not do: importing gives up the GIL, and the next thread would wait for the static holding it.
+class ImportedFunction {
+ public:
+  constexpr ImportedFunction(const char* module, const char* name) : module_(module), name_(name) {}
+
+  template <class... Handles>
+  nb::object operator()(const Handles&... args) {
+    if (function_ == nullptr) {
+      function_ = nb::getattr(nb::module_::import_(module_), name_).release().ptr();
+    }
+    return call(function_, args...);
+  }
+
+ private:
+  const char* module_;
+  const char* name_;
+  PyObject* function_ = nullptr;
+};
+
+// Null unless a module of that name has been imported, or is being imported.
+inline nb::object imported_module(nb::handle name) {
+  PyObject* module = PyDict_GetItem(PyImport_GetModuleDict(), name.ptr());
+  return module == Py_None ? nb::object() : nb::borrow(module);
+}
+
+// A string for fast look-ups, which is never freed.
+inline nb::handle interned(const char* text) {
+  return checked(PyUnicode_InternFromString(text)).release();
+}
+
+inline std::string_view utf8(nb::handle text) {
+  Py_ssize_t size = 0;
+  const char* data = PyUnicode_AsUTF8AndSize(text.ptr(), &size);
+  if (data == nullptr) throw nb::python_error();
+  return {data, static_cast<size_t>(size)};
+}
+
+// C++ does not promise valid UTF-8, and no byte of it is to be lost.
+inline nb::object to_str(std::string_view text) {
+  return checked(PyUnicode_DecodeUTF8(text.data(), text.size(), "surrogateescape"));
+}
+
+}  // namespace farcall::detail::py

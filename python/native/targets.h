@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "farcall/python/to_value.h"
+#include "farcall/rpc/target.h"
+
+namespace farcall::detail::py {
+
+// A Python target whose name starts like this has one argument: a Pickle of (function, args,
+// kwargs). The rest of the name is only for messages.
+inline constexpr std::string_view kPickledCall = "pickled ";
+
+// A call in the runtime's terms.
+struct Request {
+  std::shared_ptr<const Target> target;
+  Arguments arguments;
+};
+
+// From the `func`, `args` and `kwargs` of rpc_async(). Needs the GIL.
+Request make_request(nb::handle function, nb::handle args, nb::handle kwargs);
+
+}  // namespace farcall::detail::py

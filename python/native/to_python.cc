@@ -1,0 +1,78 @@
+#include "farcall/python/to_python.h"
+
+#include "farcall/python/live_object.h"
+#include "farcall/python/numpy.h"
+#include "farcall/python/torch.h"
+
+namespace farcall::detail::py {
+
+nb::object ToPython::operator()(const Value& value) {
+  switch (value.kind()) {
+    case Value::Kind::kNone:
+      break;
+    case Value::Kind::kBool:
+      return nb::bool_(value.as_bool());
+    case Value::Kind::kInt:
+      return checked(PyLong_FromLongLong(value.as_int()));
+    case Value::Kind::kFloat:
+      return checked(PyFloat_FromDouble(value.as_float()));
+    case Value::Kind::kString:
+      return to_str(value.as_string());
+    case Value::Kind::kBytes:
+      return nb::bytes(value.as_bytes().data.data(), value.as_bytes().data.size());
+    case Value::Kind::kTensor:
+      return tensor(value.as_tensor());
+    case Value::Kind::kList:
+      return list(value.items());
+    case Value::Kind::kTuple:
+      return tuple(value.items());
+    case Value::Kind::kDict:
+      return dict(value.as_dict());
+    case Value::Kind::kPickle:
+      return unpickle(value.as_pickle());
+    case Value::Kind::kForeign:
+      return live_object(*value.as_foreign());
+  }
+  return nb::none();
+}
+
+nb::object ToPython::tuple(const List& items) {
+  nb::object result = checked(PyTuple_New(items.size()));
+  for (size_t i = 0; i < items.size(); ++i) {
+    PyTuple_SET_ITEM(result.ptr(), i, (*this)(items[i]).release().ptr());
+  }
+  return result;
+}
+
+nb::object ToPython::list(const List& items) {
+  nb::object result = checked(PyList_New(items.size()));
+  for (size_t i = 0; i < items.size(); ++i) {
+    PyList_SET_ITEM(result.ptr(), i, (*this)(items[i]).release().ptr());
+  }
+  return result;
+}
+
+nb::object ToPython::dict(const Dict& entries) {
+  nb::object result = checked(PyDict_New());
+  for (const auto& [key, item] : entries) result[(*this)(key)] = (*this)(item);
+  return result;
+}
+
+nb::object ToPython::tensor(const Tensor& tensor) {
+  nb::object& result = tensors_[&tensor.impl()];
+  if (result) return result;
+  TensorFlavor flavor = tensor.impl().flavor;
+  if (flavor == TensorFlavor::kNative) flavor = flavor_;
+  const bool wants_numpy =
+      flavor == TensorFlavor::kNumpy || (flavor == TensorFlavor::kNative && !torch_is_imported());
+  return result = wants_numpy && numpy_can_hold(tensor) ? to_numpy(tensor) : to_torch(tensor);
+}
+
+nb::object ToPython::unpickle(const Pickle& pickle) {
+  static ImportedFunction loads("farcall._pickling", "loads");
+  nb::list tensors;
+  for (const Tensor& each : pickle.tensors) tensors.append(tensor(each));
+  return loads(nb::bytes(pickle.data.data(), pickle.data.size()), tensors);
+}
+
+}  // namespace farcall::detail::py

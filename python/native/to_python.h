@@ -1,0 +1,30 @@
+#pragma once
+
+#include "farcall/core/value.h"
+#include "farcall/python/identity_map.h"
+#include "farcall/python/objects.h"
+
+namespace farcall::detail::py {
+
+// Turns the Values of one message into Python objects. A tensor shares its memory, and becomes one
+// object however often it occurs. Needs the GIL.
+class ToPython {
+ public:
+  // Tensors that C++ made take `flavor`. If that is kNative too, they become torch's where torch is
+  // imported, and otherwise NumPy's.
+  explicit ToPython(TensorFlavor flavor = TensorFlavor::kNative) : flavor_(flavor) {}
+
+  nb::object operator()(const Value& value);
+  nb::object tuple(const List& items);
+  nb::object dict(const Dict& entries);
+
+ private:
+  nb::object list(const List& items);
+  nb::object tensor(const Tensor& tensor);
+  nb::object unpickle(const Pickle& pickle);
+
+  const TensorFlavor flavor_;
+  IdentityMap<nb::object> tensors_;
+};
+
+}  // namespace farcall::detail::py

@@ -1,0 +1,187 @@
+#include "farcall/python/to_value.h"
+
+#include "farcall/core/codec.h"
+#include "farcall/core/error.h"
+#include "farcall/python/identity_map.h"
+#include "farcall/python/numpy.h"
+#include "farcall/python/torch.h"
+
+namespace farcall::detail::py {
+namespace {
+
+constexpr size_t kMaxDepth = kMaxNesting - 8;  // A message has a few levels of its own.
+
+std::optional<Tensor> plain_tensor(nb::handle object) {
+  std::optional<Tensor> tensor = from_torch(object);
+  return tensor ? tensor : from_numpy(object);
+}
+
+// Translates one message. For a Python reader it gives up at the first object that is not plain.
+class Translator {
+ public:
+  enum Reader { kPython, kCpp };
+
+  explicit Translator(Reader reader) : reader_(reader) {}
+
+  std::optional<Arguments> arguments(nb::handle args, nb::handle kwargs) && {
+    if (!add_items(args.ptr(), found_.args)) return std::nullopt;
+    if (!kwargs.is_none() && !add_entries(kwargs.ptr(), found_.kwargs)) return std::nullopt;
+    return std::move(found_);
+  }
+
+  std::optional<Value> translate(PyObject* object) {
+    std::optional<Value> value = translate_plain(object);
+    return value || reader_ == kPython ? std::move(value) : translate_for_cpp(object);
+  }
+
+ private:
+  struct Seen {
+    nb::object object;  // Held, so that no other object takes its address.
+    std::optional<Tensor> tensor;
+  };
+
+  std::optional<Value> translate_plain(PyObject* object) {
+    const PyTypeObject* type = Py_TYPE(object);
+    if (type == &PyLong_Type) return translate_int(object);
+    if (type == &PyFloat_Type) return Value(PyFloat_AS_DOUBLE(object));
+    if (type == &PyUnicode_Type) return translate_text(object);
+    if (type == &PyBool_Type) return Value(object == Py_True);
+    if (object == Py_None) return Value();
+    if (type == &PyBytes_Type) {
+      return Value(Bytes{std::string(PyBytes_AS_STRING(object), PyBytes_GET_SIZE(object))});
+    }
+    if (type == &PyTuple_Type || type == &PyList_Type || type == &PyDict_Type) {
+      if (!may_enter(object)) return std::nullopt;
+      ++depth_;
+      std::optional<Value> container = translate_container(object);
+      --depth_;
+      return container;
+    }
+    return translate_tensor(object);
+  }
+
+  static std::optional<Value> translate_int(PyObject* object) {
+    int overflow = 0;
+    const int64_t number = PyLong_AsLongLongAndOverflow(object, &overflow);
+    return overflow == 0 ? std::optional<Value>(number) : std::nullopt;
+  }
+
+  static std::optional<Value> translate_text(PyObject* object) {
+    Py_ssize_t size = 0;
+    const char* text = PyUnicode_AsUTF8AndSize(object, &size);
+    if (text != nullptr) return Value(std::string_view(text, size));
+    PyErr_Clear();  // A lone surrogate.
+    return std::nullopt;
+  }
+
+  bool may_enter(PyObject* container) {
+    if (reader_ == kCpp) {
+      if (depth_ < kMaxDepth) return true;
+      throw Error(ErrorKind::kInvalidArgument,
+                  "an argument contains itself or nests more than " + std::to_string(kMaxDepth) +
+                      " levels deep, so only a Python function can take it");
+    }
+    if (depth_ == kMaxDepth) return false;
+    // With no other references than its parent's and ours, it cannot turn up again.
+    if (depth_ > 0 && Py_REFCNT(container) <= 2) return true;
+    if (PyTuple_CheckExact(container) && PyTuple_GET_SIZE(container) == 0) return true;
+    return !std::exchange(seen_[container].object, nb::borrow(container));
+  }
+
+  std::optional<Value> translate_container(PyObject* container) {
+    if (PyDict_CheckExact(container)) {
+      Dict dict;
+      return add_entries(container, dict) ? std::optional<Value>(std::move(dict)) : std::nullopt;
+    }
+    List items;
+    if (!add_items(container, items)) return std::nullopt;
+    return PyList_CheckExact(container) ? Value(std::move(items)) : Value(Tuple{std::move(items)});
+  }
+
+  // torch gives up the GIL at times, so another thread may change a container under these loops.
+  bool add_items(PyObject* sequence, List& items) {
+    items.reserve(PySequence_Fast_GET_SIZE(sequence));
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(sequence); ++i) {
+      std::optional<Value> item =
+          translate(nb::borrow(PySequence_Fast_GET_ITEM(sequence, i)).ptr());
+      if (!item) return false;
+      items.push_back(std::move(*item));
+    }
+    return true;
+  }
+
+  bool add_entries(PyObject* dict, Dict& entries) {
+    entries.reserve(PyDict_GET_SIZE(dict));
+    PyObject* key = nullptr;
+    PyObject* item = nullptr;
+    for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &item) != 0;) {
+      const nb::object held_item = nb::borrow(item);
+      std::optional<Value> first = translate(nb::borrow(key).ptr());
+      std::optional<Value> second = first ? translate(item) : std::nullopt;
+      if (!second) return false;
+      entries.emplace_back(std::move(*first), std::move(*second));
+    }
+    return true;
+  }
+
+  std::optional<Value> translate_tensor(PyObject* object) {
+    Seen& seen = seen_[object];
+    if (!seen.object) seen = {nb::borrow(object), plain_tensor(object)};
+    if (!seen.tensor) return std::nullopt;
+    found_.flavor = std::max(found_.flavor, seen.tensor->impl().flavor);
+    return Value(*seen.tensor);
+  }
+
+  std::optional<Value> translate_for_cpp(PyObject* object) {
+    static ImportedFunction simplify("farcall._simplify", "simplify");
+    const nb::object simpler = simplify(nb::handle(object));
+    if (std::optional<Value> value = translate_plain(simpler.ptr())) return value;
+    found_.has_opaque_tensor |= is_torch_tensor(object);
+    return to_pickle(object);
+  }
+
+  const Reader reader_;
+  size_t depth_ = 0;
+  IdentityMap<Seen> seen_;
+  Arguments found_;
+};
+
+// Where the pickler puts the tensors that it lifts out.
+struct TensorTable {
+  std::vector<Tensor> tensors;
+};
+
+}  // namespace
+
+std::optional<Arguments> plain_arguments(nb::handle args, nb::handle kwargs) {
+  return Translator(Translator::kPython).arguments(args, kwargs);
+}
+
+Arguments readable_arguments(nb::handle args, nb::handle kwargs) {
+  return *Translator(Translator::kCpp).arguments(args, kwargs);
+}
+
+Value to_value(nb::handle object) {
+  std::optional<Value> value = Translator(Translator::kPython).translate(object.ptr());
+  return value ? std::move(*value) : to_pickle(object);
+}
+
+Value to_pickle(nb::handle object) {
+  static ImportedFunction dumps("farcall._pickling", "dumps");
+  const nb::object table = nb::cast(TensorTable());
+  const auto data = nb::borrow<nb::bytes>(dumps(object, table));
+  return Pickle{std::string(data.c_str(), data.size()),
+                std::move(nb::inst_ptr<TensorTable>(table)->tensors)};
+}
+
+void bind_tensor_table(nb::module_& module) {
+  nb::class_<TensorTable>(module, "TensorTable")
+      .def("add", [](TensorTable& table, nb::handle item) {
+        std::optional<Tensor> tensor = plain_tensor(item);
+        if (!tensor) return nb::none();
+        table.tensors.push_back(std::move(*tensor));
+        return nb::cast(table.tensors.size() - 1);
+      });
+}
+
+}  // namespace farcall::detail::py

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+
+#include "farcall/core/value.h"
+#include "farcall/python/objects.h"
+
+// From Python objects to Values. All of it needs the GIL. Tensors share their memory.
+//
+// An object is plain if a Value can stand for it with nothing lost: None, a bool, an int64, a
+// float, text, bytes, a dense tensor, or a list, tuple or dict of those that occurs only once.
+// Subclasses are not plain.
+namespace farcall::detail::py {
+
+struct Arguments {
+  List args;
+  Dict kwargs;
+  TensorFlavor flavor = TensorFlavor::kNative;  // The last in that enum's order among the tensors.
+  bool has_opaque_tensor = false;               // A torch tensor that went into a Pickle.
+};
+
+// For a Python callee. `args` is a tuple, and `kwargs` a dict or None. Nothing unless all is plain.
+std::optional<Arguments> plain_arguments(nb::handle args, nb::handle kwargs);
+
+// For a C++ callee, which cares for content and not for class or identity: a Parameter becomes a
+// tensor, a NumPy scalar a number, and only what has no such form becomes a Pickle.
+Arguments readable_arguments(nb::handle args, nb::handle kwargs);
+
+// The plain form of `object`, or else one Pickle of all of it.
+Value to_value(nb::handle object);
+
+Value to_pickle(nb::handle object);
+
+void bind_tensor_table(nb::module_& module);
+
+}  // namespace farcall::detail::py

@@ -1,0 +1,203 @@
+#include "farcall/python/torch.h"
+
+#include "farcall/core/layout.h"
+#include "farcall/python/borrowed_tensor.h"
+#include "farcall/python/dlpack.h"
+
+namespace farcall::detail::py {
+namespace {
+
+// A larger tensor may still be read long after the call that sent it has returned.
+constexpr size_t kMaxPromptlyCopiedBytes = 16 << 10;
+
+const dlpack::ExchangeTable* find_exchange_table(nb::handle tensor_type) {
+  const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
+  const auto* table = static_cast<const dlpack::ExchangeTable*>(
+      PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  while (table != nullptr && table->version.major != dlpack::kMajorVersion) table = table->older;
+  return table != nullptr && table->view_from_python != nullptr ? table : nullptr;
+}
+
+struct Torch {
+  nb::object module;
+  nb::object native = module.attr("_C");
+  nb::object tensor_type = module.attr("Tensor");
+  nb::object is_conj = tensor_type.attr("is_conj");
+  nb::object is_neg = tensor_type.attr("is_neg");
+  nb::object to_capsule = native.attr("_to_dlpack");
+  nb::object from_capsule = native.attr("_from_dlpack");
+  nb::object is_grad_enabled = native.attr("is_grad_enabled");
+  nb::object is_any_autocast_enabled = native.attr("_is_any_autocast_enabled");
+  nb::object cuda_is_initialized = module.attr("cuda").attr("is_initialized");
+  nb::handle requires_grad = interned("requires_grad");
+  const dlpack::ExchangeTable* table = find_exchange_table(tensor_type);  // Null in older torch.
+};
+
+const Torch* the_torch = nullptr;
+
+const Torch* find_torch() {
+  if (the_torch != nullptr) return the_torch;
+  static const nb::handle name = interned("torch");
+  nb::object module = imported_module(name);
+  // Another thread may be halfway through the import.
+  if (!module || !nb::hasattr(module, "Tensor") || !nb::hasattr(module, "autograd")) return nullptr;
+  return the_torch = new Torch{std::move(module)};
+}
+
+const Torch& import_torch() {
+  static ImportedFunction require("farcall._names", "require");
+  if (the_torch == nullptr) the_torch = new Torch{require(nb::str("torch"))};
+  return *the_torch;
+}
+
+bool is_true(const nb::object& flag) { return flag.ptr() == Py_True; }
+
+std::optional<DType> dtype_of(const dlpack::View& view) {
+  for (size_t i = 0; i < kDTypes.size() && view.type_lanes == 1; ++i) {
+    if (kDTypes[i].dlpack_code == view.type_code && kDTypes[i].bytes * 8 == view.type_bits) {
+      return static_cast<DType>(i);
+    }
+  }
+  return std::nullopt;
+}
+
+bool describe(const dlpack::View& view, TensorImpl& tensor) {
+  const std::optional<DType> dtype = dtype_of(view);
+  const auto rank = static_cast<size_t>(view.rank);
+  if (!dtype || rank > kMaxRank) return false;
+  if (view.device_type == dlpack::kCuda) {
+    tensor.device = Device::cuda(view.device_index);
+  } else if (view.device_type != dlpack::kCpu && view.device_type != dlpack::kPinnedHost) {
+    return false;
+  }
+  tensor.data = static_cast<char*>(view.data) + view.byte_offset;
+  tensor.dtype = *dtype;
+  tensor.sizes = Dims(std::span(view.sizes, rank));
+  tensor.strides = view.strides != nullptr ? Dims(std::span(view.strides, rank))
+                                           : contiguous_strides(tensor.sizes);
+  return view.data != nullptr || checked_bytes(tensor.sizes, tensor.dtype) == 0;
+}
+
+// torch refuses what has no dense memory: sparse, quantized, nested and meta tensors.
+bool describe(const Torch& torch, PyObject* object, TensorImpl& tensor) {
+  if (torch.table != nullptr) {
+    dlpack::View view{};
+    if (torch.table->view_from_python(object, &view) == 0) return describe(view, tensor);
+  } else if (const nb::object capsule = nb::steal(vectorcall(torch.to_capsule.ptr(), &object, 1))) {
+    void* held = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
+    return describe(static_cast<dlpack::Unversioned*>(held)->view, tensor);
+  }
+  if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
+  PyErr_Clear();
+  return false;
+}
+
+bool has_attributes(nb::handle object) {
+  PyObject** attributes = _PyObject_GetDictPtr(object.ptr());
+  return attributes != nullptr && *attributes != nullptr && PyDict_GET_SIZE(*attributes) != 0;
+}
+
+// The memory of such a view holds other numbers than the view shows.
+bool is_lazy_view(const Torch& torch, nb::handle object, DType dtype) {
+  return (dtype >= DType::kComplex32 && is_true(call(torch.is_conj, object))) ||
+         is_true(call(torch.is_neg, object));
+}
+
+template <class Managed>
+Managed* lend(const Tensor& tensor) {
+  struct Loan : Managed {
+    Tensor tensor;
+  };
+  auto* loan = new Loan{{}, tensor};
+  const DTypeInfo& type = kDTypes[static_cast<size_t>(tensor.dtype())];
+  loan->deleter = [](Managed* managed) { delete static_cast<Loan*>(managed); };
+  loan->view = {.data = tensor.data(),
+                .device_type = tensor.device().is_cpu() ? dlpack::kCpu : dlpack::kCuda,
+                .device_index = std::max(0, tensor.device().index()),
+                .rank = static_cast<int32_t>(tensor.rank()),
+                .type_code = type.dlpack_code,
+                .type_bits = static_cast<uint8_t>(type.bytes * 8),
+                .type_lanes = 1,
+                .sizes = tensor.sizes().data(),
+                .strides = tensor.strides().data()};
+  return loan;
+}
+
+nb::object lend_to_torch(const Torch& torch, const Tensor& tensor) {
+  if (torch.table != nullptr) {
+    PyObject* result = nullptr;
+    torch.table->managed_to_python(lend<dlpack::Versioned>(tensor), &result);
+    return checked(result);
+  }
+  const auto end_unused_loan = [](PyObject* capsule) {
+    if (PyCapsule_IsValid(capsule, "dltensor") == 0) return;
+    auto* loan = static_cast<dlpack::Unversioned*>(PyCapsule_GetPointer(capsule, "dltensor"));
+    loan->deleter(loan);
+  };
+  return call(torch.from_capsule, checked(PyCapsule_New(lend<dlpack::Unversioned>(tensor),
+                                                        "dltensor", end_unused_loan)));
+}
+
+}  // namespace
+
+bool torch_is_imported() { return find_torch() != nullptr; }
+
+bool is_torch_tensor(nb::handle object) {
+  const Torch* torch = find_torch();
+  return torch != nullptr && nb::isinstance(object, torch->tensor_type);
+}
+
+std::optional<Tensor> from_torch(nb::handle object) {
+  const Torch* torch = find_torch();
+  if (torch == nullptr || !object.type().is(torch->tensor_type)) return std::nullopt;
+  TensorImpl view;
+  if (has_attributes(object) || !describe(*torch, object.ptr(), view) ||
+      is_lazy_view(*torch, object, view.dtype)) {
+    return std::nullopt;
+  }
+  view.flavor = is_true(nb::getattr(object, torch->requires_grad))
+                    ? TensorFlavor::kTorchRequiringGrad
+                    : TensorFlavor::kTorch;
+  if (view.device.is_cpu() && checked_bytes(view.sizes, view.dtype) <= kMaxPromptlyCopiedBytes) {
+    return borrowed_tensor(std::move(view), object);
+  }
+  // An alias keeps the memory even if the program assigns to `object.data` meanwhile.
+  nb::object alias = call(object.attr("detach"));
+  if (!view.device.is_cpu() && !is_dense(view.sizes, view.strides)) {
+    alias = call(alias.attr("clone"));
+    if (!describe(*torch, alias.ptr(), view)) return std::nullopt;
+  }
+  return borrowed_tensor(std::move(view), alias);
+}
+
+nb::object to_torch(const Tensor& tensor) {
+  const Torch& torch = import_torch();
+  if (!tensor.device().is_cpu()) call(torch.module.attr("cuda").attr("init"));
+  const bool runs_backwards = std::any_of(tensor.strides().begin(), tensor.strides().end(),
+                                          [](int64_t stride) { return stride < 0; });
+  nb::object result = lend_to_torch(torch, runs_backwards ? tensor.contiguous() : tensor);
+  if (tensor.impl().flavor == TensorFlavor::kTorchRequiringGrad) {
+    nb::setattr(result, torch.requires_grad, Py_True);
+  }
+  return result;
+}
+
+bool gradients_are_on() {
+  const Torch* torch = find_torch();
+  return torch != nullptr && is_true(call(torch->is_grad_enabled));
+}
+
+void reset_torch_modes() {
+  static ImportedFunction reset("farcall._torch_modes", "reset");
+  const Torch* torch = find_torch();
+  if (torch == nullptr) return;
+  if (!gradients_are_on() || is_true(call(torch->is_any_autocast_enabled))) reset();
+}
+
+bool torch_uses_cuda() {
+  const Torch* torch = find_torch();
+  return torch != nullptr && is_true(call(torch->cuda_is_initialized));
+}
+
+}  // namespace farcall::detail::py

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+
+#include "farcall/core/tensor.h"
+#include "farcall/python/objects.h"
+
+// What farcall needs of torch, with no link to libtorch. All of it needs the GIL, and only
+// to_torch() imports torch.
+namespace farcall::detail::py {
+
+bool torch_is_imported();
+
+// Of any class and layout.
+bool is_torch_tensor(nb::handle object);
+
+// Shares the memory of a torch.Tensor that a Tensor can stand for with nothing lost. Nothing for
+// any other object, such as a subclass, a sparse tensor or one with attributes.
+std::optional<Tensor> from_torch(nb::handle object);
+
+// Shares the memory of `tensor`.
+nb::object to_torch(const Tensor& tensor);
+
+bool gradients_are_on();
+
+// Switches gradients on and autocast off for this thread.
+void reset_torch_modes();
+
+bool torch_uses_cuda();
+
+}  // namespace farcall::detail::py

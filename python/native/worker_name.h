@@ -1,0 +1,17 @@
+#pragma once
+
+#include "farcall/python/objects.h"
+#include "farcall/rpc/worker.h"
+
+namespace farcall::detail::py {
+
+// From a name, a rank or a WorkerInfo, which must outlive the result. Needs the GIL.
+inline WorkerName to_worker_name(nb::handle worker) {
+  if (PyUnicode_Check(worker.ptr())) return utf8(worker);
+  if (nb::isinstance<WorkerInfo>(worker)) return nb::cast<const WorkerInfo&>(worker);
+  if (int rank = 0; nb::try_cast(worker, rank)) return rank;
+  const nb::str text = nb::str("a worker is given by its name, rank or WorkerInfo, but got {!r}");
+  throw nb::type_error(text.format(worker).c_str());
+}
+
+}  // namespace farcall::detail::py

@@ -1,0 +1,35 @@
+"""A test that uses the fixture `in_worker0` runs in that member of a group of three."""
+
+import inspect
+
+import pytest
+
+import farcall as rpc
+from farcall.testing import Group
+from support import BUILTINS, PRELOAD, options_for
+
+
+@pytest.fixture(scope="session", params=["shm", "tcp"])
+def link(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared_group(link):
+    with Group(3, options_for(link), preload=PRELOAD) as group:
+        group.run_all(rpc.load_library, BUILTINS)
+        yield group
+
+
+@pytest.fixture
+def in_worker0(shared_group):
+    return shared_group
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    group = pyfuncitem.funcargs.get("in_worker0")
+    if group is None:
+        return None
+    names = inspect.signature(pyfuncitem.obj).parameters
+    group.run(0, pyfuncitem.obj, *(pyfuncitem.funcargs[name] for name in names))
+    return True
