@@ -123,12 +123,12 @@ std::vector<Operator> operator_entries() {
     {"gelu(input, *, approximate='tanh')", kPromoted,
      {REAL(a / 2 * (1 + tanh((T)0.79788456080286535588 * (a + (T)0.044715 * a * a * a))))}},
 
-    {"minimum(input, other)", kPromoted, {ANY((a < b) | (a != a) ? a : b)}},
-    {"maximum(input, other)", kPromoted, {ANY((a > b) | (a != a) ? a : b)}},
+    {"minimum(input, other)", kPromoted, {ANY(((a < b) | (a != a)) ? a : b)}},
+    {"maximum(input, other)", kPromoted, {ANY(((a > b) | (a != a)) ? a : b)}},
     {"clamp(input, min, max)", kPromoted,
-     {NUMERIC(b != b ? b : (c != c) | ((a < b ? b : a) > c) ? c : a < b ? b : a)}},
-    {"clamp(input, min, max=None)", kPromoted, {ANY((a < b) | (b != b) ? b : a)}},
-    {"clamp(input, min=None, max)", kPromoted, {ANY((a > b) | (b != b) ? b : a)}},
+     {NUMERIC(b != b ? b : ((c != c) | ((a < b ? b : a) > c)) ? c : a < b ? b : a)}},
+    {"clamp(input, min, max=None)", kPromoted, {ANY(((a < b) | (b != b)) ? b : a)}},
+    {"clamp(input, min=None, max)", kPromoted, {ANY(((a > b) | (b != b)) ? b : a)}},
     {"where(condition, input, other)", kSelect, {ANY(a != 0 ? b : c)}},
   };
 }
