@@ -96,7 +96,7 @@ class GoogleBenchmark:
 
 
 def _run(program: str, *arguments: str) -> str:
-    path = Path(os.environ["FARCALL_BUILD_DIR"], "bin", program)
+    path = Path(os.environ.get("FARCALL_BUILD_DIR", "build/dev"), "bin", program)
     env = os.environ | _LOOPBACK | {"FARCALL_SECRET": secrets.token_hex(16)}
     return subprocess.check_output([path, *arguments], env=env, text=True, timeout=120)
 

@@ -5,13 +5,14 @@
 At each step every trainer sends its gradients, and gets the new weights once all have.
 """
 
+from __future__ import annotations
+
 import os
 import threading
 
 import torch
 from sklearn.datasets import load_digits
 from torch import Tensor
-from torch.futures import Future
 from torch.nn.functional import cross_entropy
 
 import farcall as rpc
@@ -39,11 +40,11 @@ class ParameterServer:
         self._trainers = trainers
         self._lock = threading.Lock()  # Guards the rest: handlers run on several threads.
         self._received: list[Weights] = []
-        self._next_weights: Future[Weights] = Future()
+        self._next_weights: rpc.Future[Weights] = rpc.Future()
         self.weights = [torch.randn(64, 64) / 8, torch.zeros(64)]
         self.weights += [torch.randn(64, 10) / 8, torch.zeros(10)]
 
-    def step(self, gradients: Weights) -> Future[Weights]:
+    def step(self, gradients: Weights) -> rpc.Future[Weights]:
         with self._lock:
             next_weights = self._next_weights
             self._received.append(gradients)
@@ -51,7 +52,7 @@ class ParameterServer:
                 return next_weights
             means = [torch.stack(each).mean(0) for each in zip(*self._received, strict=True)]
             self.weights = list(map(descend, self.weights, means))
-            self._received, self._next_weights = [], Future()
+            self._received, self._next_weights = [], rpc.Future()
         next_weights.set_result(self.weights)
         return next_weights
 
@@ -60,7 +61,7 @@ server: ParameterServer  # On rank 0 only.
 
 
 @rpc.functions.async_execution
-def step(gradients: Weights) -> Future[Weights]:
+def step(gradients: Weights) -> rpc.Future[Weights]:
     """The reply is sent when the future completes. No thread waits for the other trainers."""
     return server.step(gradients)
 

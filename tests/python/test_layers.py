@@ -46,7 +46,8 @@ def reachable_includes(path, seen):
     for header in set(includes(path)) - seen:
         seen.add(header)
         if header.startswith("farcall/"):
-            reachable_includes(ROOT / header.removeprefix("farcall/"), seen)
+            relative = header.removeprefix("farcall/").replace("python/", "python/native/")
+            reachable_includes(ROOT / relative, seen)
     return seen
 
 

@@ -42,9 +42,11 @@ def test_members_are_separate_processes_that_have_joined():
 
 
 def test_names_and_options_reach_init_rpc():
-    with Group(2, rpc.Options(rpc_timeout=37), names=["trainer", "ps"]) as group:
+    with Group(2, rpc.Options(_transports=["uv"]), names=["trainer", "ps"]) as group:
         assert group.run("ps", lambda: rpc.get_worker_info().id) == 1
-        assert group.run_all(rpc.get_rpc_timeout) == [37, 37]
+        assert group.run("ps", lambda: rpc.rpc_sync("trainer", os.getpid)) == group.pid(0)
+        for sent in group.run_all(lambda: rpc._traffic()):
+            assert sent["tcp"] > 0 and sent["shm_ring"] == 0
 
 
 def test_joining_can_be_left_to_the_test():
