@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstdlib>
 #include <deque>
@@ -20,7 +21,7 @@ constexpr size_t kMaxIdleBlocks = 256;
 
 // Eight sizes for each power of two, so that similar tensors share blocks.
 size_t block_bytes(size_t bytes) {
-  const size_t step = std::bit_floor(bytes) / 8;
+  const size_t step = std::max(std::bit_floor(bytes) / 8, kAlignment);
   return (bytes + step - 1) / step * step;
 }
 

@@ -16,9 +16,9 @@ using namespace detail;
 using namespace std::string_literals;
 
 const std::vector<Tensor>& some_tensors() {
-  static const std::vector<Tensor> kTensors{Tensor::of<int>({1}), Tensor::of<int>({1}),
-                                            Tensor::of<float>({})};
-  return kTensors;
+  static const std::vector<Tensor> tensors{Tensor::of<int>({1}), Tensor::of<int>({1}),
+                                           Tensor::of<float>({})};
+  return tensors;
 }
 
 // Equal only for equal values, with floats compared by their bits and tensors by identity.

@@ -208,7 +208,7 @@ TEST_F(StreamTest, ADeviceThatFailsAtCompletionFailsTheFuture) {
 }
 
 TEST_F(StreamTest, ADeviceThatFailsLaterIsReportedToCallbacks) {
-  const Future future = ready(produce());
+  Future future = ready(produce());
   device_.set_failed(true);
   for (const Future& child : {future.then([](const Future& done) { return done.value(); }),
                               Future::ready({}).then([&](const Future&) { return future; })}) {
