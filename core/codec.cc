@@ -56,7 +56,7 @@ class Encoder {
     }
   }
 
-  void add_items(const List& items, Extension marker, size_t depth) {
+  void add_items(std::span<const Value> items, Extension marker, size_t depth) {
     begin_array(items.size(), marker, depth);
     for (const Value& item : items) add(item, depth + 1);
   }
@@ -246,7 +246,7 @@ void encode_value(const Value& value, std::string& bytes, std::vector<Tensor>& t
   Encoder(bytes, tensors).add(value, 0);
 }
 
-void encode_list(const List& items, std::string& bytes, std::vector<Tensor>& tensors) {
+void encode_list(std::span<const Value> items, std::string& bytes, std::vector<Tensor>& tensors) {
   Encoder(bytes, tensors).add_items(items, kNoMarker, 0);
 }
 

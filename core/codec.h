@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,7 +17,7 @@ inline constexpr size_t kMaxNesting = 200;
 void encode_value(const Value& value, std::string& bytes, std::vector<Tensor>& tensors);
 
 // As encode_value(Value(items), ...), with no copy.
-void encode_list(const List& items, std::string& bytes, std::vector<Tensor>& tensors);
+void encode_list(std::span<const Value> items, std::string& bytes, std::vector<Tensor>& tensors);
 
 // Each throws unless `bytes` is exactly one well-formed value, and allocates in proportion to its
 // size.

@@ -44,7 +44,7 @@ jit::ScriptSource source_from_value(const Value& value) {
 
 }  // namespace
 
-Message encode_request(const Target& target, const List& args, const Dict& kwargs,
+Message encode_request(const Target& target, Arguments args, const Dict& kwargs,
                        std::optional<RRefId> keep_as, bool with_source) {
   const RequestPrefix prefix{keep_as.value_or(0), static_cast<uint32_t>(target.name().size()),
                              target.kind(),       keep_as ? Delivery::kKeep : Delivery::kReply,
@@ -57,7 +57,7 @@ Message encode_request(const Target& target, const List& args, const Dict& kwarg
     encode_list(args, message.body, message.tensors);
     return message;
   }
-  List items = args;
+  List items(args.begin(), args.end());
   if (!kwargs.empty()) items.emplace_back(kwargs);
   if (with_source) items.push_back(source_to_value(target.script()->source()));
   encode_list(items, message.body, message.tensors);

@@ -7,6 +7,7 @@
 #include "farcall/core/error.h"
 #include "farcall/core/value.h"
 #include "farcall/jit/script_function.h"
+#include "farcall/rpc/arguments.h"
 #include "farcall/rpc/target.h"
 
 // What requests and replies look like to an Agent. Each decoder throws if the bytes are malformed.
@@ -29,7 +30,7 @@ struct Request {
 };
 
 // `with_source` is for a script that the callee may not have.
-Message encode_request(const Target& target, const List& args, const Dict& kwargs,
+Message encode_request(const Target& target, Arguments args, const Dict& kwargs,
                        std::optional<RRefId> keep_as = std::nullopt, bool with_source = false);
 Request decode_request(const Message& message);
 

@@ -14,8 +14,8 @@ class PythonRunner {
   virtual ~PythonRunner() = default;
 
   // `name` is the target's, which means nothing to the runtime. A result that is to be kept should
-  // be the live object; one for a reply is best made portable at once, while the GIL is held anyway.
-  // Throwing is as good as a failed future.
+  // be the live object; one for a reply is best made portable at once, while the GIL is held
+  // anyway. Throwing is as good as a failed future.
   virtual Future run(std::string_view name, const List& args, const Dict& kwargs,
                      Delivery delivery) = 0;
 };

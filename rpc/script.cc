@@ -9,8 +9,8 @@ Script::Script(std::string source)
     : Target(detail::jit::ScriptFunction::define({.text = std::move(source), .file = "<script>"})) {
 }
 
-Value Script::operator()(const List& args, const Dict& kwargs) const {
-  return script()->call(args, kwargs).wait();
+Value Script::operator()(Arguments args, const Dict& kwargs) const {
+  return script()->call(List(args.begin(), args.end()), kwargs).wait();
 }
 
 ScriptStats Script::stats() const { return script()->stats(); }

@@ -4,6 +4,7 @@
 
 #include "farcall/core/future.h"
 #include "farcall/jit/script_function.h"
+#include "farcall/rpc/arguments.h"
 #include "farcall/rpc/target.h"
 
 namespace farcall {
@@ -18,7 +19,7 @@ class Script : public Target {
   // `source` is one `def`. Throws kScript, showing the line, for anything outside the language.
   explicit Script(std::string source);
 
-  Value operator()(const List& args, const Dict& kwargs = {}) const;
+  Value operator()(Arguments args, const Dict& kwargs = {}) const;
 
   ScriptStats stats() const;
 

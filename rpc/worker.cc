@@ -21,12 +21,12 @@ const WorkerInfo& Worker::info(WorkerName worker) const {
 
 const std::vector<WorkerInfo>& Worker::members() const { return state_->agent().members(); }
 
-Future Worker::rpc_async(WorkerName to, const Target& target, const List& args,
+Future Worker::rpc_async(WorkerName to, const Target& target, Arguments args,
                          const CallOptions& options) const {
   return state_->call(info(to).id, target, args, options);
 }
 
-RRef Worker::remote(WorkerName to, const Target& target, const List& args,
+RRef Worker::remote(WorkerName to, const Target& target, Arguments args,
                     const CallOptions& options) const {
   const int owner = info(to).id;
   const detail::RRefId id = state_->new_rref_id();

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "farcall/core/future.h"
+#include "farcall/rpc/arguments.h"
 #include "farcall/rpc/rref.h"
 #include "farcall/rpc/target.h"
 #include "farcall/rpc/traffic.h"
@@ -57,16 +58,16 @@ class Worker {
   // Starts a call. An unknown worker or an argument that cannot travel throws; every other failure
   // arrives through the future. Tensors among the arguments must not be changed until it is
   // complete. It blocks only while too many earlier calls to that worker are unanswered.
-  Future rpc_async(WorkerName to, const Target& target, const List& args = {},
+  Future rpc_async(WorkerName to, const Target& target, Arguments args = {},
                    const CallOptions& options = {}) const;
 
-  Value rpc_sync(WorkerName to, const Target& target, const List& args = {},
+  Value rpc_sync(WorkerName to, const Target& target, Arguments args = {},
                  const CallOptions& options = {}) const {
     return rpc_async(to, target, args, options).wait();
   }
 
   // As rpc_async(), but the result stays with the callee.
-  RRef remote(WorkerName to, const Target& target, const List& args = {},
+  RRef remote(WorkerName to, const Target& target, Arguments args = {},
               const CallOptions& options = {}) const;
 
   // Leaves the group, and fails the calls that are still unanswered with kCancelled. It has left

@@ -76,8 +76,8 @@ void WorkerState::require_usable() const {
   }
 }
 
-Future WorkerState::call(int rank, const Target& target, const List& args,
-                         const CallOptions& options, std::optional<RRefId> keep_as) {
+Future WorkerState::call(int rank, const Target& target, Arguments args, const CallOptions& options,
+                         std::optional<RRefId> keep_as) {
   require_usable();
   const Duration timeout = options.timeout.value_or(rpc_timeout_);
   if (timeout < Duration::zero()) {

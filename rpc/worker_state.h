@@ -34,7 +34,7 @@ class WorkerState : public std::enable_shared_from_this<WorkerState> {
   // Throws after shutdown, and in a forked child.
   void require_usable() const;
 
-  Future call(int rank, const Target& target, const List& args, const CallOptions& options,
+  Future call(int rank, const Target& target, Arguments args, const CallOptions& options,
               std::optional<RRefId> keep_as = std::nullopt);
 
   // Unique in the group.

@@ -25,17 +25,17 @@ std::shared_ptr<Worker> current_worker();
 // Ends the process's worker, if there is one. init_rpc() may follow.
 void shutdown(const ShutdownOptions& options = {});
 
-inline Future rpc_async(WorkerName to, const Target& target, const List& args = {},
+inline Future rpc_async(WorkerName to, const Target& target, Arguments args = {},
                         const CallOptions& options = {}) {
   return current_worker()->rpc_async(to, target, args, options);
 }
 
-inline Value rpc_sync(WorkerName to, const Target& target, const List& args = {},
+inline Value rpc_sync(WorkerName to, const Target& target, Arguments args = {},
                       const CallOptions& options = {}) {
   return rpc_async(to, target, args, options).wait();
 }
 
-inline RRef remote(WorkerName to, const Target& target, const List& args = {},
+inline RRef remote(WorkerName to, const Target& target, Arguments args = {},
                    const CallOptions& options = {}) {
   return current_worker()->remote(to, target, args, options);
 }

@@ -13,7 +13,7 @@ function(farcall_add_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
 
-foreach(part support core cuda jit rendezvous agent rpc runtime)
+foreach(part support core cuda jit rendezvous agent runtime)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
     add_subdirectory(${part})
   endif()

@@ -1,0 +1,140 @@
+// What every tensor channel must do.
+
+#include <future>
+
+#include "farcall/agent/channel/shm_chunks.h"
+#include "farcall/agent/channel/tensorpipe_hub.h"
+#include "farcall/agent/channel/transfer.h"
+#include "tests/agent/connections.h"
+#include "tests/support/steering.h"
+#include "tests/support/tensors.h"
+#include "tests/support/throws_error.h"
+
+namespace farcall::test {
+namespace {
+
+using detail::TensorPipeHub;
+using testing::ElementsAre;
+
+class ChannelTest : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    if (GetParam() == "ShmChunks") {
+      const auto segments = segment_pair();
+      ends_ = {detail::make_shm_chunks(segments[0]), detail::make_shm_chunks(segments[1])};
+      return;
+    }
+    on_loop([&] {
+      for (const int rank : {0, 1}) {
+        hubs_[rank] = std::make_unique<TensorPipeHub>(loop_, rank, GetParam() == "TensorPipeLanes",
+                                                      std::bind_front(&ChannelTest::dial, this));
+      }
+      ends_ = {hubs_[0]->calling_channel(1, 42, [] {}), hubs_[1]->serving_channel(42, [] {})};
+    });
+  }
+
+  void TearDown() override {
+    ends_ = {};
+    loop_->stop();
+    for (const auto& hub : hubs_) {
+      if (hub) hub->close();
+    }
+  }
+
+  void on_loop(const std::function<void()>& work) {
+    std::packaged_task task(work);
+    loop_->post([&] { task(); });
+    task.get_future().get();
+  }
+
+  // Each connection follows one that ends at once, as when a peer dies just after its handshake.
+  void dial(int rank, uint8_t lane, const TensorPipeHub::Dialled& done) {
+    lanes_dialled_ |= 1U << lane;
+    loop_->post([this, rank, lane, done] {
+      hubs_[rank]->accept(lane, std::move(socket_pair()[0]));
+      auto sockets = socket_pair();
+      hubs_[rank]->accept(lane, std::move(sockets[0]));
+      done(std::move(sockets[1]));
+    });
+  }
+
+  // Sends from that end, and returns where it is to arrive.
+  std::vector<Tensor> start(size_t from, uint64_t id, const std::vector<Tensor>& tensors) {
+    std::vector<Tensor> into;
+    into.reserve(tensors.size());
+    for (const Tensor& tensor : tensors)
+      into.push_back(Tensor::empty(tensor.sizes(), tensor.dtype()));
+    ends_[from]->send(id, tensors);
+    ends_[1 - from]->receive(id, into);
+    return into;
+  }
+
+  std::vector<uint64_t> await_arrivals(size_t count) {
+    std::vector<uint64_t> arrived;
+    eventually([&] {
+      while (ends_[0]->pump(arrived) || ends_[1]->pump(arrived)) {
+      }
+      return arrived.size() >= count;
+    });
+    return arrived;
+  }
+
+  const std::shared_ptr<detail::EventLoop> loop_ = std::make_shared<detail::EventLoop>("test");
+  std::array<std::unique_ptr<TensorPipeHub>, 2> hubs_;
+  std::array<std::unique_ptr<detail::TensorChannel>, 2> ends_;
+  std::atomic<unsigned> lanes_dialled_{0};
+};
+INSTANTIATE_TEST_SUITE_P(Each, ChannelTest,
+                         testing::Values("ShmChunks", "TensorPipeBasic", "TensorPipeLanes"),
+                         [](const auto& info) { return info.param; });
+
+TEST_P(ChannelTest, TransfersCrossInBothDirectionsAtOnce) {
+  std::vector<Tensor> sent{counting_tensor(1), counting_tensor(2'500'001, 3)};
+  for (int i = 1; i < 600; ++i) sent.push_back(counting_tensor(i, i));
+  const std::vector<Tensor> there = start(0, 1, sent);
+  const std::vector<Tensor> back = start(1, 1, sent);
+  ASSERT_THAT(await_arrivals(2), ElementsAre(1, 1));
+  EXPECT_TRUE(std::ranges::equal(there, sent, same_bytes));
+  EXPECT_TRUE(std::ranges::equal(back, sent, same_bytes));
+  const std::map<std::string, unsigned> lanes{
+      {"ShmChunks", 0}, {"TensorPipeBasic", 0b1}, {"TensorPipeLanes", 0b111}};
+  EXPECT_EQ(lanes_dialled_, lanes.at(GetParam()));
+}
+
+TEST_P(ChannelTest, BytesWaitUntilTheirTransferIsNamed) {
+  const Tensor sent = counting_tensor(1000);
+  start(0, 1, {sent});
+  ends_[0]->send(2, {sent});
+  EXPECT_THAT(await_arrivals(1), ElementsAre(1));
+  const Tensor into = Tensor::empty(sent.sizes(), sent.dtype());
+  ends_[1]->receive(2, {into});
+  EXPECT_THAT(await_arrivals(1), ElementsAre(2));
+  EXPECT_TRUE(same_bytes(into, sent));
+}
+
+TEST_P(ChannelTest, SmallTransferOvertakesAHugeOne) {
+  start(0, 1, {Tensor::empty({64 << 20}, DType::kUInt8)});
+  start(0, 2, {counting_tensor(1000)});
+  EXPECT_THAT(await_arrivals(2), ElementsAre(2, 1));
+}
+
+TEST_P(ChannelTest, MoreBytesThanAnnouncedBreakTheChannel) {
+  ends_[0]->send(1, {counting_tensor(1000)});
+  ends_[1]->receive(1, {counting_tensor(999)});
+  EXPECT_THAT([&] { await_arrivals(1); }, throws_error(ErrorKind::kFailed));
+}
+
+TEST(TransferQueueTest, EqualTransfersFinishInOrderAndALargeOneIsNotStarved) {
+  detail::TransferQueue queue;
+  queue.add({0, {counting_tensor(6)}});
+  for (uint64_t id = 1; id <= 5; ++id) queue.add({id, {counting_tensor(2)}});
+  std::vector<uint64_t> finished;
+  while (!queue.empty()) {
+    queue.current().take_piece(sizeof(int32_t));
+    if (const auto transfer = queue.end_turn()) finished.push_back(transfer->id());
+  }
+  EXPECT_THAT(finished, ElementsAre(1, 2, 0, 3, 4, 5));
+}
+
+}  // namespace
+}  // namespace farcall::test

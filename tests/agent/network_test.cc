@@ -1,0 +1,141 @@
+// Agents that are put together by hand, so that they can disagree, be out of reach, or fall silent.
+
+#include <poll.h>
+
+#include "farcall/agent/linked_agent.h"
+#include "farcall/agent/net/group_network.h"
+#include "farcall/agent/net/local_socket.h"
+#include "tests/agent/connections.h"
+#include "tests/support/steering.h"
+#include "tests/support/throws_error.h"
+
+namespace farcall::test {
+namespace {
+
+using detail::Channel;
+using detail::Fd;
+using testing::Optional;
+
+bool becomes_ready(const Fd& socket, int16_t events) {
+  pollfd watched{socket.get(), events};
+  return poll(&watched, 1, std::chrono::milliseconds(kPatience).count()) == 1;
+}
+
+class NetworkTest : public testing::Test {
+ protected:
+  NetworkTest() {
+    for (const int rank : {0, 1}) {
+      listeners_[rank] = detail::listen_on("127.0.0.1", 0);
+      members_.push_back({"w" + std::to_string(rank), rank, detail::random_u64(),
+                          detail::local_address(listeners_[rank])});
+    }
+  }
+
+  void TearDown() override {
+    gate_->open();
+    for (const auto& agent : agents_) {
+      if (agent) agent->close();
+    }
+  }
+
+  // It answers each request with the length of its body. One that is "wait" blocks first.
+  void start(int rank, bool shared_memory, const char* secret = "right") {
+    contexts_[rank] = std::make_shared<detail::LinkContext>(1);
+    auto network = detail::make_group_network(
+        contexts_[rank]->loop,
+        {{detail::Secret(secret), members_, rank},
+         std::move(listeners_[rank]),
+         shared_memory ? detail::listen_locally(members_[rank].incarnation) : Fd()});
+    agents_[rank] = std::make_shared<detail::LinkedAgent>(
+        contexts_[rank], std::move(network),
+        detail::LinkedAgent::Settings{{{"w0", 0}, {"w1", 1}}, rank, {}, heartbeat_limit_});
+    agents_[rank]->start([gate = gate_](const auto&, const detail::Message& request) {
+      if (request.body == "wait") gate->pass();
+      return Future::ready(request.body.size());
+    });
+  }
+
+  Future call(const char* body = "abc") { return agents_[0]->call(1, {body}, {}); }
+
+  std::vector<detail::Member> members_;
+  std::array<Fd, 2> listeners_;
+  Duration heartbeat_limit_ = std::chrono::seconds(60);
+  std::array<std::shared_ptr<detail::LinkContext>, 2> contexts_;
+  std::array<std::shared_ptr<detail::Agent>, 2> agents_;
+  const std::shared_ptr<Gate> gate_ = std::make_shared<Gate>();
+};
+
+TEST_F(NetworkTest, CallMadeBeforeThePeerServesWaitsForIt) {
+  start(0, false);
+  const Future reply = call();
+  start(1, false);
+  EXPECT_EQ(reply.wait().as_int(), 3);
+}
+
+TEST_F(NetworkTest, WrongSecretIsNamedAndNothingIsRun) {
+  start(0, true, "wrong");
+  start(1, true);
+  EXPECT_THAT(call("wait").error(),
+              Optional(is_error(ErrorKind::kAuthentication, "FARCALL_SECRET")));
+  EXPECT_EQ(agents_[1]->calls_if_quiet(), 0);
+  EXPECT_EQ(agents_[1]->call(1, {"ab"}, {}).wait().as_int(), 2);
+}
+
+TEST_F(NetworkTest, LaterWorkerAtThePortDoesNotGetTheEarlierOnesCalls) {
+  start(0, false);
+  ++members_[1].incarnation;
+  start(1, false);
+  EXPECT_THAT(call().error(), Optional(is_error(ErrorKind::kPeerLost, "another worker")));
+}
+
+TEST_F(NetworkTest, ClosedPortIsALostPeerForGood) {
+  start(0, true);
+  listeners_[1].reset();
+  for (int i = 0; i < 2; ++i) {
+    EXPECT_THAT(call().error(), Optional(is_error(ErrorKind::kPeerLost, "FARCALL_SOCKET_IFNAME")));
+  }
+}
+
+TEST_F(NetworkTest, FailedTryAtSharedMemoryFallsBackToTcp) {
+  const Fd impostor = detail::listen_locally(members_[1].incarnation);
+  start(0, true);
+  start(1, false);
+  const Future reply = call();
+  ASSERT_TRUE(becomes_ready(impostor, POLLIN));
+  Fd(accept(impostor.get(), nullptr, nullptr)).reset();
+  EXPECT_EQ(reply.wait().as_int(), 3);
+  EXPECT_EQ(agents_[0]->traffic()[Channel::kShmRing], 0);
+  EXPECT_GT(agents_[0]->traffic()[Channel::kTcp], 0);
+}
+
+TEST_F(NetworkTest, StrangersCostOnlyTheirOwnConnections) {
+  start(0, false);
+  start(1, false);
+  const Fd silent = detail::start_connect(members_[1].address);
+  detail::start_connect(members_[1].address).reset();
+  const std::string plausible = std::string("farcall\0\1\0\0\0", 12) + std::string(200, '\0');
+  for (const std::string& bytes : {std::string("GET / HTTP/1.0\r\n\r\n"), plausible}) {
+    const Fd stranger = detail::start_connect(members_[1].address);
+    ASSERT_TRUE(becomes_ready(stranger, POLLOUT));
+    send(stranger.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    EXPECT_TRUE(becomes_ready(stranger, POLLRDHUP));
+  }
+  EXPECT_EQ(call().wait().as_int(), 3);
+}
+
+TEST_F(NetworkTest, SilentPeerIsLostButABusyOneIsNot) {
+  heartbeat_limit_ = std::chrono::milliseconds(900);
+  start(0, true);
+  start(1, true);
+  const Future reply = call("wait");
+  ASSERT_TRUE(eventually([&] { return gate_->arrived() == 1; }));
+  const uint64_t pongs = 35 * sizeof(detail::FrameHeader);  // More than the limit's worth.
+  EXPECT_TRUE(eventually([&] { return agents_[1]->traffic()[Channel::kShmRing] > pongs; }));
+  EXPECT_FALSE(reply.done());
+
+  contexts_[1]->reactor->stop();
+  EXPECT_THAT(reply.error(), Optional(is_error(ErrorKind::kPeerLost, "heartbeats")));
+}
+
+}  // namespace
+}  // namespace farcall::test

@@ -1,0 +1,186 @@
+// On the simulated device, whose streams run as late as they may, so a missing wait reads poison.
+
+#include "tests/runtime/group.h"
+#include "tests/support/simulated_device.h"
+
+namespace farcall::test {
+namespace {
+
+using testing::ElementsAre;
+using testing::Optional;
+
+constexpr Device kFirst = Device::cuda(0);
+constexpr Device kSecond = Device::cuda(1);
+
+// Enqueues a kernel on the current stream, and keeps nothing alive.
+Tensor doubled(const Tensor& input) {
+  Tensor output = Tensor::empty(input.sizes(), input.dtype(), input.device());
+  simulated_device().launch(
+      current_stream(input.device()),
+      [from = input.data<int32_t>(), to = output.data<int32_t>(), count = input.numel()] {
+        for (int64_t i = 0; i < count; ++i) to[i] = 2 * from[i];
+      });
+  return output;
+}
+
+class DeviceTest : public GroupTest {
+ protected:
+  void TearDown() override {
+    GroupTest::TearDown();
+    device_.set_current_device(kFirst);
+    device_.set_failed(false);
+  }
+
+  Tensor numbers(Device device = kFirst) { return device_tensor<int32_t>({1, 2, 3}, device); }
+  Stream side_stream() { return device_.make_stream(kFirst); }
+
+  SimulatedDevice& device_ = simulated_device();
+  const Target double_it_ = define(doubled);
+  const Target where_ = define([](const Tensor& tensor) {
+    return List{to_string(tensor.device()), tensor};
+  });
+};
+FARCALL_OVER_EACH_TRANSPORT(DeviceTest);
+
+TEST_P(DeviceTest, ResultIsRightOnAnyStreamAndNoStreamIsSynchronised) {
+  start(2);
+  const size_t synchronizations = device_.counts().synchronizations;
+  const StreamGuard producer(side_stream());
+  const Future reply = client().rpc_async("w1", double_it_, {numbers()});
+  const StreamGuard consumer(side_stream());
+  const Tensor result = reply.wait().as_tensor();
+  EXPECT_EQ(device_.counts().synchronizations, synchronizations);
+  EXPECT_THAT(read<int32_t>(result), ElementsAre(2, 4, 6));
+  for (const auto& each : workers_) EXPECT_EQ(each->traffic()[Channel::kStaging], result.bytes());
+}
+
+TEST_P(DeviceTest, SendingDoesNotWaitForTheProducerAndHoldsUpNoOtherCall) {
+  start(2);
+  const Stream stream = side_stream();
+  const StreamGuard producer(stream);
+  std::optional<StreamHold> hold(stream);
+  const Future reply = client().rpc_async("w1", double_it_, {numbers()});
+  const Future cancelled = client().rpc_async("w1", double_it_, {numbers()});
+  EXPECT_EQ(client().rpc_sync("w1", echo(), {1}).as_int(), 1);
+  EXPECT_FALSE(reply.done());
+  cancelled.cancel();
+  hold.reset();
+  EXPECT_THAT(read<int32_t>(reply.wait().as_tensor()), ElementsAre(2, 4, 6));
+  device_.settle();
+  EXPECT_EQ(server().traffic()[Channel::kStaging], 3 * sizeof(int32_t));
+}
+
+TEST_P(DeviceTest, ReplyWaitsForAStreamThatTheHandlerChose) {
+  start(2);
+  const Target on_own_stream = define([&] {
+    const StreamGuard own(side_stream());
+    return Future::ready(numbers());
+  });
+  EXPECT_THAT(read<int32_t>(client().rpc_sync("w1", on_own_stream).as_tensor()),
+              ElementsAre(1, 2, 3));
+}
+
+TEST_P(DeviceTest, CallbacksAndNestedCallsKeepTheOrder) {
+  start(2);
+  const Target nested = define([&](const Tensor& tensor) {
+    return doubled(server().rpc_sync("w0", double_it_, {doubled(tensor)}).as_tensor());
+  });
+  const Future chained = client().rpc_async("w1", nested, {numbers()}).then([](const Future& done) {
+    return doubled(done.value().as_tensor());
+  });
+  const StreamGuard consumer(side_stream());
+  EXPECT_THAT(read<int32_t>(chained.wait().as_tensor()), ElementsAre(16, 32, 48));
+}
+
+TEST_P(DeviceTest, KeptValueIsRightOnAnyStream) {
+  start(2);
+  const StreamGuard consumer(side_stream());
+  EXPECT_THAT(read<int32_t>(client().remote("w1", double_it_, {numbers()}).to_here().as_tensor()),
+              ElementsAre(2, 4, 6));
+  EXPECT_THAT(
+      read<int32_t>(client().remote("w0", double_it_, {numbers()}).local_value().as_tensor()),
+      ElementsAre(2, 4, 6));
+}
+
+TEST_P(DeviceTest, ArgumentIsNotReusedUnderTheHandlersKernels) {
+  start(2);
+  std::shared_ptr<const std::vector<int32_t>> seen;
+  Stream handlers_stream;
+  client().rpc_sync("w1", define([&](const Tensor& tensor) {
+                      handlers_stream = current_stream(kFirst);
+                      device_.hold(handlers_stream);
+                      seen = read_later<int32_t>(tensor);
+                    }),
+                    {numbers()});
+  client().rpc_sync("w1", echo(), {1});
+  device_.settle();
+  device_.resume(handlers_stream);
+  device_.settle();
+  EXPECT_THAT(*seen, ElementsAre(1, 2, 3));
+}
+
+TEST_P(DeviceTest, StridedEmptyLargeAndHostTensorsMix) {
+  start(2);
+  const std::vector<int32_t> many = counting_tensor(1 << 20).to_vector<int32_t>();
+  const Tensor base = device_tensor(many);
+  const Tensor backwards =
+      Tensor::wrap(base.data<int32_t>() + 20, {3}, {-10}, DType::kInt32, kFirst);
+  const Value received = client().rpc_sync(
+      "w1", echo(),
+      {List{backwards, Tensor::empty({0}, DType::kInt32, kFirst), base, counting_tensor(2)}});
+  const List& items = received.items();
+  EXPECT_THAT(read<int32_t>(items[0].as_tensor()), ElementsAre(20, 10, 0));
+  EXPECT_EQ(items[1].as_tensor().device(), kFirst);
+  EXPECT_TRUE(read<int32_t>(items[2].as_tensor()) == many);
+  EXPECT_THAT(items[3].as_tensor().to_vector<int32_t>(), ElementsAre(0, 1));
+  EXPECT_EQ(client().traffic()[bulk()], base.bytes());
+}
+
+TEST_P(DeviceTest, MapsArePerPeerAndRepliesUseTheInverse) {
+  start(3, {.device_maps = {{"w1", {{kFirst, kSecond}}}, {"w2", {{kSecond, Device::cpu()}}}}});
+  const auto expect_route = [&](const char* peer, Device from, const char* there, Device back) {
+    const Value reply = client().rpc_sync(peer, where_, {numbers(from)});
+    EXPECT_EQ(reply.items()[0].as_string(), there);
+    EXPECT_EQ(reply.items()[1].as_tensor().device(), back);
+    EXPECT_THAT(read<int32_t>(reply.items()[1].as_tensor()), ElementsAre(1, 2, 3));
+  };
+  expect_route("w1", kFirst, "cuda:1", kFirst);
+  expect_route("w2", kSecond, "cpu", kSecond);
+  expect_route("w2", kFirst, "cuda:0", kFirst);
+}
+
+TEST_P(DeviceTest, WithNoMapATensorLandsOnTheReceiversCurrentDevice) {
+  device_.set_current_device(kSecond);
+  start(2);
+  device_.set_current_device(kFirst);  // As the runtime's own threads would find it.
+  EXPECT_EQ(client().rpc_sync("w1", where_, {numbers()}).items()[0].as_string(), "cuda:1");
+}
+
+TEST_P(DeviceTest, BadMapOrBrokenDeviceFailsOnlyThatCall) {
+  start(2, {.device_maps = {{"w1", {{kFirst, Device::cuda(5)}}}}});
+  const Tensor tensor = numbers();
+  EXPECT_THAT(client().rpc_async("w1", echo(), {tensor}).error(),
+              Optional(is_error(ErrorKind::kInvalidArgument, "cuda:5")));
+  device_.set_failed(true);
+  EXPECT_THAT(client().rpc_async("w1", echo(), {tensor}).error(),
+              Optional(is_error(ErrorKind::kFailed)));
+  EXPECT_EQ(client().rpc_sync("w1", echo(), {1}).as_int(), 1);
+  EXPECT_EQ(client().pending_calls(), 0);
+  device_.set_failed(false);
+}
+
+TEST_P(DeviceTest, HostCallsNeverTouchTheDeviceAndDeviceCallsLeakNothing) {
+  device_.settle();
+  const SimulatedDevice::Counts before = device_.counts();
+  start(2);
+  client().rpc_sync("w1", echo(), {counting_tensor(1 << 20)});
+  EXPECT_EQ(device_.counts().uses, before.uses);
+  client().rpc_sync("w1", double_it_, {numbers()});
+  EXPECT_TRUE(eventually([&] {
+    device_.settle();
+    return device_.counts().live_allocations == before.live_allocations;
+  }));
+}
+
+}  // namespace
+}  // namespace farcall::test

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include <future>
+
+#include "farcall/runtime/runtime.h"
+#include "tests/rendezvous/surroundings.h"
+#include "tests/support/steering.h"
+#include "tests/support/tensors.h"
+#include "tests/support/throws_error.h"
+
+namespace farcall::test {
+
+using namespace std::chrono_literals;
+using detail::Channel;
+
+enum class Transport { kShm, kTcp, kTcpOneLane };
+
+inline std::string transport_name(const testing::TestParamInfo<Transport>& info) {
+  return std::array{"Shm", "Tcp", "TcpOneLane"}[static_cast<size_t>(info.param)];
+}
+
+inline std::atomic<int> builtins_defined{0};
+
+// Builtins live as long as the process, so each gets a name of its own.
+template <class F>
+Target define(F function) {
+  const std::string name = "f" + std::to_string(++builtins_defined);
+  define_builtin(name, std::move(function));
+  return builtin(name);
+}
+
+inline Target echo() {
+  static const Target kEcho = define([](const Value& value) { return value; });
+  return kEcho;
+}
+
+// Workers "w0", "w1" and so on, all in this process, over the transport of the test.
+class GroupTest : public testing::TestWithParam<Transport> {
+ protected:
+  void start(int size, Options options = {}) {
+    options.world_size = size;
+    options.init_method = "file://" + folder_.path() + "/store";
+    options.shared_memory = GetParam() == Transport::kShm;
+    options.multi_lane = GetParam() != Transport::kTcpOneLane;
+    std::vector<std::future<std::shared_ptr<Worker>>> starting;
+    for (int rank = 0; rank < size; ++rank) {
+      options.rank = rank;
+      starting.push_back(std::async(std::launch::async, [rank, options] {
+        return start_worker("w" + std::to_string(rank), options);
+      }));
+    }
+    for (auto& each : starting) workers_.push_back(each.get());
+  }
+
+  void TearDown() override { gate_->open(); }
+
+  Worker& worker(int rank) { return *workers_.at(rank); }
+  Worker& client() { return worker(0); }
+  Worker& server() { return worker(1); }
+
+  // Blocks its thread until the gate opens, then returns 7.
+  Target gated() {
+    return define([gate = gate_] {
+      gate->pass();
+      return 7;
+    });
+  }
+
+  Channel wire() const { return GetParam() == Transport::kShm ? Channel::kShmRing : Channel::kTcp; }
+  Channel bulk() const {
+    return GetParam() == Transport::kShm ? Channel::kShmChunks : Channel::kTensorPipe;
+  }
+
+  const std::shared_ptr<Gate> gate_ = std::make_shared<Gate>();
+  ScratchFolder folder_;
+  std::vector<std::shared_ptr<Worker>> workers_;
+};
+
+}  // namespace farcall::test
+
+#define FARCALL_OVER_EACH_TRANSPORT(Suite)                                                 \
+  INSTANTIATE_TEST_SUITE_P(Over, Suite, testing::Values(Transport::kShm, Transport::kTcp), \
+                           transport_name)
