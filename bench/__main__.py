@@ -59,7 +59,8 @@ def main() -> None:
         print(*(row.name for row in rows), sep="\n")
         return
     if arguments.alone:
-        rows = [Row(row.name, row.ours, unit=row.unit) for row in rows]
+        firsts = {row.ours: row for row in reversed(rows)}  # Some differ only in their rivals.
+        rows = [Row(row.name, row.ours, unit=row.unit) for row in rows if firsts[row.ours] is row]
     samples = measure(rows, *((1, 0.3) if arguments.quick else (3, 0.6)))
     results = [judge(row, samples) for row in rows]
     print(describe_machine(), table(results), sep="\n\n")
