@@ -2,6 +2,7 @@
 
 from farcall import functions, ops
 from farcall._core import Future, RRef, WorkerInfo, get_worker_info, remote, rpc_async, rpc_sync
+from farcall._core import traffic as _traffic  # noqa: F401
 from farcall._current_call import current_call
 from farcall._errors import (
     AuthenticationError,
@@ -13,7 +14,6 @@ from farcall._errors import (
     ScriptError,
 )
 from farcall._lifecycle import init_rpc, shutdown
-from farcall._lifecycle import traffic as _traffic  # noqa: F401
 from farcall._options import BackendType, Options
 from farcall._script import script
 from farcall._targets import builtin, load_library

@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import os
-import sys
 import threading
 import types
 from collections.abc import Coroutine, Generator
 from typing import Any, TypeVar
 
 from farcall import _torch_modes
-from farcall._core import Call, Future
+from farcall._core import Call, Future, torch_uses_cuda
 from farcall._current_call import coroutine_call
 
 T = TypeVar("T")
@@ -53,8 +52,7 @@ async def _serve(handler: Coroutine[Any, Any, T], call: Call, result: Future[T])
 
 
 def _current_streams() -> list[Any]:
-    cuda = sys.modules.get("torch.cuda")
-    if cuda is None or not hasattr(cuda, "is_initialized") or not cuda.is_initialized():
+    if not torch_uses_cuda():
         return []
     from farcall import _cuda
 

@@ -39,7 +39,7 @@ def dense_stand_ins(thing: object) -> list[torch.Tensor]:
     """Flat tensors on the devices of those in `thing`, which keep the same memory alive."""
     return [
         torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+        if _has_own_memory(tensor)
         else torch.empty(0, device=tensor.device)
         for tensor in _cuda_tensors(thing)
     ]
@@ -47,8 +47,15 @@ def dense_stand_ins(thing: object) -> list[torch.Tensor]:
 
 def record_streams(thing: object) -> None:
     for tensor in _cuda_tensors(thing):
-        if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        if _has_own_memory(tensor):
             tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+
+def _has_own_memory(tensor: torch.Tensor) -> bool:
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return tensor.layout is torch.strided and not (
+        is_wrapper or tensor.is_quantized or tensor.is_nested
+    )
 
 
 def _stream_of(handle: int, index: int) -> Any:

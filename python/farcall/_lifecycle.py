@@ -51,8 +51,3 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
         _core.leave(graceful, timeout)
     finally:
         _torch_store.release()
-
-
-def traffic() -> dict[str, int]:
-    """The bytes sent on each channel, with the counts of `pending_calls` and `owned_values`."""
-    return _core.traffic()

@@ -1,5 +1,6 @@
 """Names of the form "module:qualified.name", by which another process finds an object."""
 
+import copyreg
 import functools
 import importlib
 import sys
@@ -8,10 +9,14 @@ from typing import Any
 
 import cloudpickle
 
+from farcall import _core
 from farcall._errors import InvalidArgument, RpcError
 
 # multiprocessing imports the main script under the second name, and makes the first an alias.
-MAIN_MODULES = ("__main__", "__mp_main__")
+_MAIN_MODULES = ("__main__", "__mp_main__")
+
+# The functions of farcall._core have a type of their own, and pickle by name like any other.
+copyreg.pickle(type(_core.rpc_sync), lambda function: function.__qualname__)
 
 
 def importable_name(thing: object) -> str | None:
@@ -21,7 +26,7 @@ def importable_name(thing: object) -> str | None:
     # torch.add and its like have the qualified name of a class that torch does not export.
     for path in (getattr(thing, "__qualname__", None), getattr(thing, "__name__", None)):
         if isinstance(path, str) and _follow(sys.modules[module_name], path) is thing:
-            return f"{'__main__' if module_name in MAIN_MODULES else module_name}:{path}"
+            return f"{'__main__' if module_name in _MAIN_MODULES else module_name}:{path}"
     return None
 
 
@@ -56,7 +61,7 @@ def is_instance(thing: object, library: str, class_name: str) -> bool:
 
 def _others_can_import(module_name: str) -> bool:
     module = sys.modules.get(module_name)
-    if module_name in MAIN_MODULES:
+    if module_name in _MAIN_MODULES:
         # A notebook has no file, and a program read from standard input has "<stdin>".
         return not (getattr(module, "__file__", None) or "<").startswith("<")
     by_value = cloudpickle.list_registry_pickle_by_value()

@@ -1,6 +1,5 @@
 """Pickles with their tensors lifted out, so that those travel like any other."""
 
-import copyreg
 import io
 import pickle
 from contextvars import ContextVar
@@ -10,14 +9,11 @@ from typing import Any
 import cloudpickle
 
 from farcall import _names
-from farcall._core import TensorTable, rpc_sync
+from farcall._core import TensorTable, name_of, resolve_name
 from farcall._errors import InvalidArgument
 from farcall._reduce_exception import reduce_exception
 
 _arriving_tensors: ContextVar[list[Any]] = ContextVar("arriving_tensors")
-
-# The functions of farcall._core have a type of their own, and pickle by name like any other.
-copyreg.pickle(type(rpc_sync), lambda function: function.__qualname__)
 
 
 def dumps(thing: object, table: TensorTable | None) -> bytes:
@@ -47,17 +43,19 @@ def _lifted_tensor(index: int) -> Any:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, table: TensorTable | None) -> None:
+        # cloudpickle chains two tables, and a miss in a ChainMap costs more than merging them.
+        own, registered = cloudpickle.Pickler.dispatch_table.maps
+        self.dispatch_table = registered | own
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._table = table
 
     def reducer_override(self, thing: Any) -> Any:
-        if thing is _lifted_tensor:
-            return NotImplemented
+        if thing is resolve_name:
+            return "resolve_name"
         if isinstance(thing, (type, FunctionType)):
-            # cloudpickle would copy what the main script defines, and its globals with it.
-            if thing.__module__ in _names.MAIN_MODULES and (name := _names.importable_name(thing)):
-                return _names.resolve, (name,)
-            return super().reducer_override(thing)
+            # Names are cached at both ends, and cloudpickle would copy the main script's objects.
+            name = name_of(thing)
+            return (resolve_name, (name,)) if name else super().reducer_override(thing)
         if isinstance(thing, BaseException):
             return reduce_exception(thing)
         if self._table is None:

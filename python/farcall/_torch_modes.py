@@ -3,6 +3,8 @@
 import sys
 from typing import NamedTuple
 
+from farcall._core import torch_is_imported
+
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
@@ -13,9 +15,9 @@ class Modes(NamedTuple):
 
 def swap(modes: Modes) -> Modes:
     """Sets this thread's modes, and returns those that it had."""
-    torch = sys.modules.get("torch")
-    if torch is None or not hasattr(torch, "autograd"):  # Its import may be under way.
+    if not torch_is_imported():
         return modes
+    torch = sys.modules["torch"]
     before = Modes(
         torch.is_grad_enabled(), tuple(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES))
     )

@@ -10,6 +10,7 @@ namespace farcall::detail::py {
 
 void bind_future(nb::module_& module);
 void bind_group(nb::module_& module);
+void bind_names(nb::module_& module);
 void bind_targets(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_runner(nb::module_& module);

@@ -90,7 +90,7 @@ void bind_group(nb::module_& module) {
   module.def("leave", leave, nb::arg("graceful"), nb::arg("timeout"));
   module.def("get_worker_info", get_worker_info, nb::arg("worker_name") = nb::none(),
              "The WorkerInfo of a member, or of this worker.");
-  module.def("traffic", traffic);
+  module.def("traffic", traffic, "The bytes sent by channel, with pending_calls and owned_values.");
   module.def("load_library",
              [](const std::string& path) { without_gil([&] { load_library(path); }); });
 }

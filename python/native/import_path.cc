@@ -4,6 +4,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "farcall/python/bindings.h"
+
 namespace farcall::detail::py {
 namespace {
 
@@ -85,6 +87,14 @@ nb::object resolve_name(std::string_view name) {
   const auto path = std::make_shared<const ImportPath>(name);
   cache.add(path->target().name(), path);
   return found;
+}
+
+void bind_names(nb::module_& module) {
+  module.def("resolve_name", [](const nb::str& name) { return resolve_name(utf8(name)); });
+  module.def("name_of", [](nb::handle thing) {
+    const std::shared_ptr<const Target> target = target_by_name(thing);
+    return target ? to_str(target->name()) : nb::none();
+  });
 }
 
 }  // namespace farcall::detail::py

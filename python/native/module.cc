@@ -4,6 +4,7 @@
 #include "farcall/python/gil.h"
 #include "farcall/python/numpy.h"
 #include "farcall/python/to_value.h"
+#include "farcall/python/torch.h"
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param): nanobind's signature.
   using namespace farcall::detail::py;
@@ -18,8 +19,11 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param): nano
   bind_tensor_table(module);
   bind_future(module);
   bind_group(module);
+  bind_names(module);
   bind_targets(module);
   bind_calls(module);
   bind_runner(module);
+  module.def("torch_is_imported", torch_is_imported);
+  module.def("torch_uses_cuda", torch_uses_cuda);
   module.def("leak", [](nb::handle object) { object.inc_ref(); });
 }

@@ -72,7 +72,8 @@ Request python_request(nb::handle function, nb::handle args, nb::handle kwargs) 
       return {std::move(target), std::move(*arguments)};
     }
   }
-  const nb::str label(nb::getattr(function, "__qualname__", nb::inst_name(function)));
+  const nb::object name = nb::getattr(function, "__qualname__", nb::handle());
+  const nb::str label = name ? nb::str(name) : nb::inst_name(function);
   return {std::make_shared<const Target>(TargetKind::kPython,
                                          std::string(kPickledCall).append(utf8(label))),
           {.args = {to_pickle(nb::make_tuple(function, args, kwargs))}}};

@@ -36,12 +36,16 @@ struct Torch {
 
 const Torch* the_torch = nullptr;
 
+bool is_being_imported(nb::handle module) {
+  const nb::object spec = nb::getattr(module, "__spec__", nb::none());
+  return nb::getattr(spec, "_initializing", nb::none()).ptr() == Py_True;
+}
+
 const Torch* find_torch() {
   if (the_torch != nullptr) return the_torch;
   static const nb::handle name = interned("torch");
   nb::object module = imported_module(name);
-  // Another thread may be halfway through the import.
-  if (!module || !nb::hasattr(module, "Tensor") || !nb::hasattr(module, "autograd")) return nullptr;
+  if (!module || is_being_imported(module)) return nullptr;
   return the_torch = new Torch{std::move(module)};
 }
 

@@ -40,7 +40,9 @@ LARGE_VALUES = {
     "parameter": lambda: torch.nn.Parameter(torch.ones(SIZE // 4)),
     "float8": lambda: torch.ones(SIZE).to(torch.float8_e5m2),
     "dates": lambda: np.zeros(SIZE // 8, "M8[s]"),
-    "sparse": lambda: torch.ones(1, SIZE // 4).to_sparse(1),
+    "sparse": lambda: torch.sparse_coo_tensor(
+        [[0]], torch.ones(1, SIZE // 4), check_invariants=True
+    ),
 }
 
 

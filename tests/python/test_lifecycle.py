@@ -1,6 +1,7 @@
 """Joining and leaving a group, and what goes wrong with it."""
 
 import os
+import pickle
 import socket
 import time
 from pathlib import Path
@@ -181,3 +182,8 @@ def test_options_keep_device_maps_one_to_one():
 def test_a_rank_in_the_place_of_the_backend_is_explained():
     with pytest.raises(ValueError, match="by keyword"):
         rpc.init_rpc("a", 0, 1)
+
+
+def test_every_public_function_and_class_pickles_by_name():
+    public = [thing for name in rpc.__all__ if callable(thing := getattr(rpc, name))]
+    assert pickle.loads(pickle.dumps(public)) == public
