@@ -78,7 +78,7 @@ Bytes encode_job(const CompileJob& job) {
   const List features(job.target.features.begin(), job.target.features.end());
   Bytes bytes;
   std::vector<Tensor> no_tensors;
-  encode_list({kJobVersion, job.target.architecture, features, std::move(kernels)}, bytes.data,
+  encode_list(List{kJobVersion, job.target.architecture, features, std::move(kernels)}, bytes.data,
               no_tensors);
   return bytes;
 }

@@ -24,7 +24,7 @@ Registry& registry() {
 std::string content_hash(const Program& program) {
   std::string bytes;
   std::vector<Tensor> no_tensors;
-  encode_list({to_value(program.signature), to_value(program.graph)}, bytes, no_tensors);
+  encode_list(List{to_value(program.signature), to_value(program.graph)}, bytes, no_tensors);
   return digest(bytes);
 }
 
