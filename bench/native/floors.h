@@ -1,7 +1,9 @@
 #pragma once
 
-#include <vector>
+#include <cstring>
+#include <span>
 
+#include "buffer.h"
 #include "sampling.h"
 
 // Round trips with no RPC layer: what the machine allows.
@@ -18,16 +20,16 @@ Samples echo_over_tensorpipe(size_t bytes, Seconds budget);
 
 // What an echo sends, and where it comes back.
 struct Echo {
-  explicit Echo(size_t bytes) : request(bytes, 1), reply(bytes, 0) {}
+  explicit Echo(size_t bytes) : request(make_buffer(bytes, 1)), reply(make_buffer(bytes, 0)) {}
 
   // Also changes the request, so that a stale reply cannot pass next time.
   void check() {
-    require(reply == request, "the reply equals the request");
+    require(std::memcmp(reply.data(), request.data(), reply.size()) == 0, "the reply is right");
     request.back() = ++request.front();
   }
 
-  std::vector<unsigned char> request;
-  std::vector<unsigned char> reply;
+  std::span<unsigned char> request;
+  std::span<unsigned char> reply;
 };
 
 }  // namespace bench

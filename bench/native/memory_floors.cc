@@ -48,7 +48,7 @@ Samples spin_on_shared_memory(Seconds budget) {
 
 Samples copy_there_and_back(size_t bytes, Seconds budget) {
   Echo echo(bytes);
-  std::vector<unsigned char> there(bytes);
+  const auto there = make_buffer(bytes, 0);
   const auto round_trip = [&] {
     std::memcpy(there.data(), echo.request.data(), bytes);
     observe(there.data());

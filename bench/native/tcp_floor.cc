@@ -50,7 +50,7 @@ Samples echo_over_tcp(size_t bytes, Waiting waiting, Seconds budget) {
           "listen");
   const Child server([&] {
     const Socket client(accept(listener, nullptr, nullptr), waiting);
-    for (std::vector<unsigned char> buffer(bytes);;) {
+    for (const auto buffer = make_buffer(bytes, 0);;) {
       client.read(buffer);
       client.write(buffer);
     }
