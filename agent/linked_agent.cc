@@ -66,10 +66,7 @@ std::shared_ptr<Link> LinkedAgent::make_serving_link(int rank) {
 }
 
 void LinkedAgent::keep_house() {
-  std::unique_lock lock(mutex_);
-  const auto links = calling_links_;
-  lock.unlock();
-  for (const auto& link : links) link->check_pulse(kMaxSilentChecks);
+  for (const auto& link : all_links()) link->check_pulse(kMaxSilentChecks);
   trim_host_memory();
   context_->loop->post_at(Clock::now() + settings_.heartbeat_limit / kMaxSilentChecks,
                           [this] { keep_house(); });
@@ -95,17 +92,25 @@ Traffic LinkedAgent::traffic() const {
 }
 
 void LinkedAgent::close() {
-  std::unique_lock lock(mutex_);
-  if (std::exchange(closed_, true)) return;
-  std::vector<std::shared_ptr<Link>> links(calling_links_.begin(), calling_links_.end());
-  for (const auto& [key, link] : serving_links_) links.push_back(link);
-  lock.unlock();
-
-  for (const auto& link : links) link->close(closed_error());
+  {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(closed_, true)) return;
+  }
+  for (const auto& link : all_links()) link->close(closed_error());
   context_->reactor->stop();
   context_->loop->stop();
   network_->close();
-  context_->executor->stop(Clock::now() + (ThreadDuty::any() ? Duration() : kHandlerGraceTime));
+  const Deadline deadline = Clock::now() + (ThreadDuty::any() ? Duration() : kHandlerGraceTime);
+  for (const auto& executor : {context_->unpacking, context_->callbacks, context_->handlers}) {
+    executor->stop(deadline);
+  }
+}
+
+std::vector<std::shared_ptr<Link>> LinkedAgent::all_links() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<Link>> links(calling_links_.begin(), calling_links_.end());
+  for (const auto& [key, link] : serving_links_) links.push_back(link);
+  return links;
 }
 
 Error LinkedAgent::closed_error() const {

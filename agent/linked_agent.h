@@ -35,6 +35,7 @@ class LinkedAgent final : public Agent, public std::enable_shared_from_this<Link
  private:
   CallingLink& open_calling_link(int rank);
   std::shared_ptr<Link> make_serving_link(int rank);
+  std::vector<std::shared_ptr<Link>> all_links() const;
   void keep_house();
   Error closed_error() const;
 

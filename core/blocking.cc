@@ -1,6 +1,7 @@
 #include "farcall/core/blocking.h"
 
 #include <linux/futex.h>
+#include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -12,6 +13,10 @@ namespace {
 
 std::atomic<void (*)()> interrupt_check{nullptr};
 thread_local ThreadDuty* innermost_duty = nullptr;
+
+// A child forked inside a handler must not act for its parent's runtime.
+[[maybe_unused]] const int kForkHandler =
+    pthread_atfork(nullptr, nullptr, [] { innermost_duty = nullptr; });
 
 }  // namespace
 

@@ -30,7 +30,6 @@ class Executor::RunningTask final : public ThreadDuty {
   void suspend() override {
     const std::lock_guard lock(executor_.mutex_);
     --executor_.running_;
-    ++executor_.waiting_;
     executor_.summon_threads();
   }
 
@@ -39,7 +38,6 @@ class Executor::RunningTask final : public ThreadDuty {
   void resume() override {
     const std::lock_guard lock(executor_.mutex_);
     ++executor_.running_;
-    --executor_.waiting_;
   }
 
   Executor& executor_;
@@ -69,11 +67,6 @@ void Executor::spawn(Task task) {
   const std::lock_guard lock(mutex_);
   spawned_.push_back(std::move(task));
   summon_threads();
-}
-
-size_t Executor::unfinished() const {
-  const std::lock_guard lock(mutex_);
-  return queue_.size() + running_ + waiting_;
 }
 
 void Executor::stop(Deadline deadline) {

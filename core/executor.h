@@ -25,11 +25,8 @@ class Executor : public std::enable_shared_from_this<Executor> {
   // Runs `task` on this thread if the limit allows, and otherwise posts it.
   void run_or_post(Task task);
 
-  // Runs `task` on a pool thread now. It does not count as running, nor as unfinished.
+  // Runs `task` on a pool thread now. It does not count as running.
   void spawn(Task task);
-
-  // Tasks that are queued, running or waiting.
-  size_t unfinished() const;
 
   // Ends each thread as soon as it has nothing to do, and waits for that until `deadline`. Tasks
   // posted later still run.
@@ -44,13 +41,12 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void summon_threads();
 
   const int max_running_;
-  mutable std::mutex mutex_;  // Guards all below.
+  std::mutex mutex_;  // Guards all below.
   std::condition_variable work_arrived_;
   std::condition_variable thread_ended_;
   std::deque<Task> queue_;
   std::deque<Task> spawned_;
   int running_ = 0;
-  int waiting_ = 0;
   size_t threads_ = 0;
   size_t free_threads_ = 0;  // Idle or just starting.
   bool stopping_ = false;

@@ -1,6 +1,7 @@
 #include "farcall/runtime/group_settings.h"
 
 #include <fmt/core.h>
+#include <sched.h>
 
 #include <charconv>
 
@@ -11,6 +12,13 @@ namespace {
 
 constexpr size_t kMaxNameBytes = 255;
 constexpr int kMaxDeviceIndex = 1023;
+constexpr int kMinCoresForLanes = 8;
+
+int usable_cores() {
+  cpu_set_t cores;
+  // It fails if there are more than the set can hold.
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
+}
 
 [[noreturn]] void refuse(const std::string& text) {
   throw Error(ErrorKind::kInvalidArgument, text);
@@ -74,7 +82,7 @@ GroupSettings group_settings(const std::string& name, const Options& options) {
           .max_running_handlers = options.num_worker_threads,
           .device_maps = options.device_maps,
           .shared_memory = options.shared_memory,
-          .multi_lane = options.multi_lane};
+          .multi_lane = options.multi_lane.value_or(usable_cores() >= kMinCoresForLanes)};
 }
 
 }  // namespace farcall::detail

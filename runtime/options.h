@@ -29,8 +29,9 @@ struct Options {
   // If false, peers on this host are reached by TCP too.
   bool shared_memory = true;
 
-  // Whether a large tensor may be spread over several TCP connections.
-  bool multi_lane = true;
+  // Whether a large tensor is spread over several TCP connections, if the peer agrees. If absent,
+  // only with eight cores or more: each lane needs a thread at both ends.
+  std::optional<bool> multi_lane;
 };
 
 }  // namespace farcall

@@ -204,7 +204,8 @@ class Transport final : public LaneTransport {
   }
 
   const std::string domain_ = "farcall";
-  const std::shared_ptr<EventLoop> loop_ = std::make_shared<EventLoop>("farcall-lane");
+  const std::shared_ptr<EventLoop> loop_ =
+      std::make_shared<EventLoop>("farcall-lane", EventLoop::Waiting::kPollFirst);
   const std::shared_ptr<Listener> listener_;
   const Dial dial_;
 

@@ -1,5 +1,6 @@
 #include "farcall/agent/io/event_loop.h"
 
+#include <sys/eventfd.h>
 #include <uv.h>
 
 #include <map>
@@ -7,7 +8,9 @@
 #include <utility>
 #include <vector>
 
+#include "farcall/agent/io/spinner.h"
 #include "farcall/core/error.h"
+#include "farcall/core/fd.h"
 #include "farcall/core/log.h"
 #include "farcall/core/process.h"
 
@@ -42,15 +45,21 @@ uv_handle_t* as_handle(Handle& handle) {
 class EventLoop::State {
  public:
   State() {
+    if (!wake_) throw errno_error("setting up an event loop");
     check(uv_loop_init(&loop_));
     loop_.data = this;
-    check(uv_async_init(&loop_, &wake_, [](uv_async_t* wake) { of(wake).run_posted(); }));
+    watch(wake_.get(), kReadable, [this] { run_posted(); });
     check(uv_timer_init(&loop_, &timer_));
   }
 
-  void run() {
+  void run(Waiting waiting) {
     running_loop = this;
-    uv_run(&loop_, UV_RUN_DEFAULT);
+    Spinner spinner;
+    for (bool polls = false; uv_run(&loop_, polls ? UV_RUN_NOWAIT : UV_RUN_ONCE) != 0;) {
+      const bool worked = std::exchange(had_event_, false);
+      if (worked) spinner.found_work();
+      polls = waiting == Waiting::kPollFirst && (worked || spinner.keep_polling());
+    }
     uv_loop_close(&loop_);
     const std::lock_guard lock(mutex_);
     ended_ = true;
@@ -58,10 +67,12 @@ class EventLoop::State {
   }
 
   bool post(Task& task) {
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     if (stopping_) return false;
     posted_.push_back(std::move(task));
-    uv_async_send(&wake_);
+    const bool is_first = posted_.size() == 1;
+    lock.unlock();
+    if (is_first) eventfd_write(wake_.get(), 1);
     return true;
   }
 
@@ -69,7 +80,7 @@ class EventLoop::State {
     std::unique_lock lock(mutex_);
     if (!std::exchange(stopping_, true)) {
       posted_.emplace_back([this] { close_handles(); });
-      uv_async_send(&wake_);
+      eventfd_write(wake_.get(), 1);
     }
     if (running_loop != this) has_ended_.wait(lock, [&] { return ended_; });
   }
@@ -89,6 +100,7 @@ class EventLoop::State {
     }
     found->second->ready = std::move(ready);
     uv_poll_start(&found->second->poll, events, [](uv_poll_t* poll, int, int) {
+      of(poll).had_event_ = true;
       // A copy, since it may replace itself.
       run_logged(Task(static_cast<Watch*>(poll->data)->ready));
     });
@@ -114,6 +126,8 @@ class EventLoop::State {
   }
 
   void run_posted() {
+    eventfd_t ignored = 0;
+    eventfd_read(wake_.get(), &ignored);
     std::unique_lock lock(mutex_);
     std::vector<Task> tasks = std::exchange(posted_, {});
     lock.unlock();
@@ -141,12 +155,13 @@ class EventLoop::State {
     while (!watches_.empty()) unwatch(watches_.begin()->first);
     timers_.clear();
     uv_close(as_handle(timer_), nullptr);
-    uv_close(as_handle(wake_), nullptr);
   }
 
+  // Not a uv_async_t, whose loop spins for as long as it has preempted the thread that woke it.
+  const Fd wake_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
   uv_loop_t loop_{};
-  uv_async_t wake_{};
   uv_timer_t timer_{};
+  bool had_event_ = false;
   std::multimap<Deadline, Task> timers_;
   std::unordered_map<int, Watch*> watches_;
 
@@ -157,8 +172,8 @@ class EventLoop::State {
   bool ended_ = false;
 };
 
-EventLoop::EventLoop(const char* name) : state_(std::make_shared<State>()) {
-  start_thread(name, [state = state_] { state->run(); });
+EventLoop::EventLoop(const char* name, Waiting waiting) : state_(std::make_shared<State>()) {
+  start_thread(name, [state = state_, waiting] { state->run(waiting); });
 }
 
 bool EventLoop::post(Task task) { return state_->post(task); }

@@ -13,8 +13,11 @@ class EventLoop {
  public:
   enum Events : int { kReadable = 1, kWritable = 2 };
 
+  // Polling suits a loop that streams data. Two that sleep wake each other onto one core.
+  enum class Waiting : uint8_t { kSleep, kPollFirst };
+
   // `name` is a literal of at most 15 characters.
-  explicit EventLoop(const char* name);
+  explicit EventLoop(const char* name, Waiting waiting = Waiting::kSleep);
   ~EventLoop() { stop(); }
   EventLoop(const EventLoop&) = delete;
   EventLoop& operator=(const EventLoop&) = delete;

@@ -10,7 +10,12 @@ namespace farcall::detail {
 
 class Reactor;
 
-using Tasks = std::deque<Task>;
+// Work that a poll has found, and the executor whose limit it counts against.
+struct DueTask {
+  Executor* executor;
+  Task task;
+};
+using Tasks = std::deque<DueTask>;
 
 // A source of work that one thread at a time may poll: its holder. That is any thread that waits
 // for the work, which saves it a wake-up, or else the Reactor. A holder lets go with release(),

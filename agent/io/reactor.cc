@@ -24,7 +24,7 @@ constexpr microseconds kActiveTime{300};
 // Tasks are slow if fewer than this many of a batch finish between two of the watchdog's ticks.
 constexpr microseconds kTick{450};
 constexpr uint64_t kMinTasksPerTick = 8;
-constexpr int kIdleTicksUntilDormant = 40;
+constexpr int kIdleTicksUntilDormant = 5;
 
 }  // namespace
 
@@ -135,13 +135,13 @@ void Reactor::lead() {
 bool Reactor::run_tasks() {
   if (!tasks_.empty()) batch_.store(batch_.load() + 1, std::memory_order_relaxed);
   while (!tasks_.empty()) {
-    Task task = std::move(tasks_.front());
+    DueTask due = std::move(tasks_.front());
     tasks_.pop_front();
     uint64_t turn = turn_.load() + 1;
     const Leadership duty(*this, turn, !tasks_.empty());
     turn_ = turn;
     wake_watchdog();
-    executor_->run_or_post(std::move(task));
+    due.executor->run_or_post(std::move(due.task));
     if (!turn_.compare_exchange_strong(turn, turn + 1)) return false;
   }
   return true;
@@ -251,7 +251,7 @@ bool Reactor::check_on_neglected() {
 void Reactor::depose(uint64_t turn, bool share_tasks) {
   if (turn % 2 == 0 || !turn_.compare_exchange_strong(turn, turn + 1)) return;
   if (share_tasks) {
-    for (Task& task : std::exchange(tasks_, {})) executor_->post(std::move(task));
+    for (DueTask& due : std::exchange(tasks_, {})) due.executor->post(std::move(due.task));
   }
   executor_->spawn([self = shared_from_this()] { self->lead(); });
 }

@@ -9,8 +9,8 @@ namespace {
 
 using std::chrono::microseconds;
 
-// A few times the cost of sleeping and waking.
-constexpr microseconds kFullBudget{250};
+// Beyond this, sleeping and waking add less than a tenth to the wait.
+constexpr microseconds kFullBudget{1000};
 
 // After this many waits in a row have ended in sleep, only every kProbeInterval-th gets it all.
 constexpr int kPatience = 3;
@@ -18,7 +18,7 @@ constexpr int kProbeInterval = 16;
 constexpr microseconds kShortBudget{10};
 
 // Yielding lets a peer on this core run, and how long it takes shows who else is there.
-constexpr microseconds kYieldInterval{5};
+constexpr microseconds kYieldInterval{10};
 constexpr microseconds kYieldThatSwitched{3};
 constexpr microseconds kYieldThatLostATimeSlice{700};
 

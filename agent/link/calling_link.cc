@@ -98,6 +98,8 @@ void CallingLink::send_staged(Parcel parcel) {
     if (!error && !self->pending_.is_claimed(id)) {
       self->send_promptly(std::move(ready));
       self->check_on_soon();
+      // A cancellation that has slipped in between was sent too early to mean anything.
+      if (self->pending_.is_claimed(id)) self->send_promptly({ParcelType::kCancel, id});
     } else if (const std::optional<Claim> call = self->pending_.answer(id)) {
       self->fail(*call, *error);
     }
@@ -185,7 +187,7 @@ void CallingLink::poll_until(Done done, Deadline deadline) {
 
 bool CallingLink::poll_and_post() {
   if (!Pollable::poll(due_)) return false;
-  for (; !due_.empty(); due_.pop_front()) context_->executor->post(std::move(due_.front()));
+  for (; !due_.empty(); due_.pop_front()) due_.front().executor->post(std::move(due_.front().task));
   return true;
 }
 
@@ -197,16 +199,18 @@ void CallingLink::on_parcel(Parcel parcel, Tasks& due) {
   std::optional<Claim> call = pending_.answer(parcel.id);
   if (!call) return;
   apply_device_map(parcel, inverse_map_);
-  if (needs_unpacking(parcel)) {
-    due.emplace_back([self = shared_as<CallingLink>(), call = *std::move(call),
-                      parcel = std::move(parcel)]() mutable {
-      const auto settled = settle_with_reply(*call.future, parcel, self->context_->current_device);
-      if (const Task rest = self->finish(call, settled)) rest();
-    });
+  if (is_slow_to_unpack(parcel)) {
+    due.push_back({context_->unpacking.get(), [self = shared_as<CallingLink>(), call = *call,
+                                               parcel = std::move(parcel)]() mutable {
+                     const Device device = self->context_->current_device;
+                     self->finish_elsewhere(call, settle_with_reply(*call.future, parcel, device));
+                   }});
     return;
   }
   const auto settled = settle_with_reply(*call->future, parcel, context_->current_device);
-  if (Task rest = finish(*std::move(call), settled)) due.push_back(std::move(rest));
+  if (Task rest = finish(*std::move(call), settled)) {
+    due.push_back({context_->callbacks.get(), std::move(rest)});
+  }
 }
 
 Pollable::Need CallingLink::need_for_calls() {
@@ -216,16 +220,6 @@ Pollable::Need CallingLink::need_for_calls() {
 
 void CallingLink::on_closed(const Error& error) {
   for (const Claim& call : pending_.close(error)) fail(call, error);
-}
-
-void CallingLink::check_pulse(int max_silent_checks) {
-  if (has_heard() || pending_.empty()) {
-    silent_checks_ = 0;
-  } else if (++silent_checks_ > max_silent_checks) {
-    close_as_lost("it has stopped answering heartbeats, so it is frozen or cut off");
-  } else {
-    send_promptly({.type = ParcelType::kPing});
-  }
 }
 
 void CallingLink::set_alarm(Deadline when) {
@@ -251,9 +245,11 @@ Error CallingLink::timeout_error(Duration timeout) const {
 }
 
 void CallingLink::fail(const Claim& call, const Error& error) {
-  if (Task rest = finish(call, call.future->settle(error))) {
-    context_->executor->post(std::move(rest));
-  }
+  finish_elsewhere(call, call.future->settle(error));
+}
+
+void CallingLink::finish_elsewhere(const Claim& call, FutureState::Settled settled) {
+  if (Task rest = finish(call, settled)) context_->callbacks->post(std::move(rest));
 }
 
 // Ends a settled call, or returns the task that does so after its callbacks.

@@ -7,7 +7,7 @@
 namespace farcall::detail {
 
 // The end of a link that makes calls. A thread that waits for a reply reads the link itself, and
-// settles whatever it finds, but leaves the callbacks to the executor. Usable from any thread.
+// settles whatever it finds, but leaves the callbacks to other threads. Usable from any thread.
 class CallingLink final : public Link, public FutureSource {
  public:
   CallingLink(std::shared_ptr<LinkContext> context, WorkerInfo peer, DeviceMap device_map);
@@ -16,10 +16,6 @@ class CallingLink final : public Link, public FutureSource {
   Future call(Message request, const CallSettings& settings);
 
   size_t pending_calls() const { return pending_.unclaimed(); }
-
-  // Call it from one thread, at a steady pace. While calls are unanswered it pings a silent peer,
-  // and it holds the peer lost after more than `max_silent_checks` in a row.
-  void check_pulse(int max_silent_checks);
 
  private:
   using Claim = PendingCalls::Claim;
@@ -31,6 +27,7 @@ class CallingLink final : public Link, public FutureSource {
 
   void on_parcel(Parcel parcel, Tasks& due) override;
   Need need_for_calls() override;
+  bool has_open_calls() override { return !pending_.empty(); }
   void on_closed(const Error& error) override;
 
   std::optional<Error> await_credit(Deadline deadline, Duration timeout);
@@ -46,6 +43,7 @@ class CallingLink final : public Link, public FutureSource {
   bool poll_and_post();
 
   void fail(const Claim& call, const Error& error);
+  void finish_elsewhere(const Claim& call, FutureState::Settled settled);
   Task finish(Claim call, FutureState::Settled settled);
 
   const DeviceMap device_map_;
@@ -53,7 +51,6 @@ class CallingLink final : public Link, public FutureSource {
   PendingCalls pending_;
   std::atomic<uint64_t> last_id_{0};
   std::atomic<int> starved_callers_{0};
-  int silent_checks_ = 0;
 
   // Only hints, so races do no harm.
   std::atomic<Deadline> last_sent_{};

@@ -14,6 +14,7 @@ static_assert(std::endian::native == std::endian::little, "the wire formats are 
 struct FrameHeader {
   uint64_t id;
   int64_t nanoseconds_left;  // Negative for no deadline. Hosts share no clock.
+  int64_t sent_at;           // On the sender's, for a frame with a deadline and for a pong.
   uint32_t table_bytes;
   uint32_t body_bytes;
   ParcelType type;

@@ -51,13 +51,23 @@ void FrameReader::begin_parcel() {
   parcel_.id = header_.id;
   parcel_.housekeeping = header_.housekeeping != 0;
   parcel_.body_is_last_tensor = header_.body_is_last_tensor != 0;
-  if (header_.nanoseconds_left >= 0) {
-    parcel_.deadline =
-        deadline_after(std::chrono::nanoseconds(std::max<int64_t>(header_.nanoseconds_left, 1)));
-  }
+  if (header_.nanoseconds_left >= 0 || header_.type == ParcelType::kPong) read_times();
   parcel_.message.body.resize(header_.body_bytes);
   if (table_.capacity() > kBufferBytes) table_ = std::string();
   table_.resize(header_.table_bytes);
+}
+
+// The smallest gap between the two clocks stands for no delay. A pong starts that measurement anew,
+// since clocks drift, and stop while a machine is suspended.
+void FrameReader::read_times() {
+  const Deadline now = Clock::now();
+  const double gap = static_cast<double>(std::chrono::nanoseconds(now.time_since_epoch()).count()) -
+                     static_cast<double>(header_.sent_at);
+  if (header_.type == ParcelType::kPong || gap < smallest_clock_gap_) smallest_clock_gap_ = gap;
+  if (header_.nanoseconds_left < 0) return;
+  const std::chrono::nanoseconds left(header_.nanoseconds_left);
+  parcel_.deadline = left < kNever - now ? now + left : kNever;
+  parcel_.may_be_overdue = gap - smallest_clock_gap_ > static_cast<double>(left.count());
 }
 
 // False if the wire has run dry first. The next call, for the same memory, goes on from there.

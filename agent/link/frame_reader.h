@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <memory>
 #include <optional>
 
@@ -34,11 +35,13 @@ class FrameReader {
   bool fill(Wire& wire, void* data, size_t bytes);
   size_t read(Wire& wire, std::span<char> into);
   void begin_parcel();
+  void read_times();
 
   std::unique_ptr<char[]> buffer_;
   std::span<char> buffered_;
   size_t bytes_this_turn_ = 0;
   bool wire_is_dry_ = false;
+  double smallest_clock_gap_ = std::numeric_limits<double>::infinity();  // In nanoseconds.
 
   Part part_ = Part::kHeader;
   size_t filled_bytes_ = 0;  // Of the part, or of the tensor.

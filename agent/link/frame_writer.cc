@@ -10,9 +10,9 @@ namespace {
 // So that a fast reader cannot keep one flush, and its lock, going.
 constexpr size_t kMaxFlushBytes = size_t{2} << 20;
 
-int64_t nanoseconds_left(Deadline deadline) {
+int64_t nanoseconds_left(Deadline deadline, Deadline now) {
   if (deadline == kNever) return -1;
-  return std::max<int64_t>(0, std::chrono::nanoseconds(deadline - Clock::now()).count());
+  return std::max<int64_t>(0, std::chrono::nanoseconds(deadline - now).count());
 }
 
 }  // namespace
@@ -22,8 +22,11 @@ std::vector<Tensor> FrameWriter::add(Parcel parcel, size_t inline_bytes) {
   TensorRoutes routes = write_table(parcel, inline_bytes, frame.table);
   frame.body = std::move(parcel.message.body);
   frame.tensors = std::move(routes.in_frame);
+  const bool is_dated = parcel.deadline != kNever || parcel.type == ParcelType::kPong;
+  const Deadline now = is_dated ? Clock::now() : Deadline();
   frame.header = {parcel.id,
-                  nanoseconds_left(parcel.deadline),
+                  nanoseconds_left(parcel.deadline, now),
+                  std::chrono::nanoseconds(now.time_since_epoch()).count(),
                   static_cast<uint32_t>(frame.table.size()),
                   static_cast<uint32_t>(frame.body.size()),
                   parcel.type,

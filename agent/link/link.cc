@@ -59,6 +59,16 @@ void Link::close_as_lost(const std::string& reason) {
                      reason)});
 }
 
+void Link::check_pulse(int max_silent_checks) {
+  if (heard_.exchange(false, std::memory_order_relaxed) || !has_open_calls()) {
+    silent_checks_ = 0;
+  } else if (++silent_checks_ > max_silent_checks) {
+    close_as_lost("it has stopped answering heartbeats, so it is frozen or cut off");
+  } else {
+    send_promptly({.type = ParcelType::kPing});
+  }
+}
+
 bool Link::send(Parcel parcel, bool more_follows) {
   std::vector<Tensor> spent;
   try {
@@ -138,11 +148,15 @@ bool Link::pump_wire(Tasks& due) {
   for (; frames < kMaxFramesPerPump; ++frames) {
     std::optional<FrameReader::Frame> frame = reader_.next(*wire_);
     if (!frame) break;
+    const uint64_t id = frame->parcel.id;
+    if (frame->parcel.type == ParcelType::kPing) {
+      send_promptly({ParcelType::kPong, id});
+      continue;
+    }
     if (frame->by_channel.empty()) {
       on_parcel(std::move(frame->parcel), due);
       continue;
     }
-    const uint64_t id = frame->parcel.id;
     if (!channel_ || !incomplete_.try_emplace(id, std::move(frame->parcel)).second) {
       throw Error(ErrorKind::kFailed, "it announced tensors that cannot come");
     }

@@ -26,6 +26,10 @@ class Link : public Pollable {
   void close(const Error& error);
   void close_as_lost(const std::string& reason);
 
+  // Call it from one thread, at a steady pace. While calls are unanswered it pings a silent peer,
+  // and it holds the peer lost after more than `max_silent_checks` in a row.
+  void check_pulse(int max_silent_checks);
+
  protected:
   Link(std::shared_ptr<LinkContext> context, WorkerInfo peer);
 
@@ -48,15 +52,15 @@ class Link : public Pollable {
   // For the holder: the parcel whose tensors are still on their way, or null.
   Parcel* find_incomplete(uint64_t id);
 
-  // Whether anything has come from the peer since this was last asked.
-  bool has_heard() { return heard_.exchange(false, std::memory_order_relaxed); }
-
   const std::shared_ptr<LinkContext> context_;
 
  private:
   // Called by the holder. Throwing closes the link.
   virtual void on_parcel(Parcel parcel, Tasks& due) = 0;
   virtual Need need_for_calls() = 0;
+
+  // Called from any thread.
+  virtual bool has_open_calls() = 0;
 
   // Called once, with no lock held.
   virtual void on_closed(const Error& error) = 0;
@@ -75,7 +79,8 @@ class Link : public Pollable {
   std::atomic<bool> connected_{false};
   std::atomic<bool> closed_{false};
   std::atomic<bool> has_backlog_{false};
-  std::atomic<bool> heard_{false};
+  std::atomic<bool> heard_{false};  // Since the last check of the pulse.
+  int silent_checks_ = 0;
 
   // These belong to the holder.
   FrameReader reader_;

@@ -13,14 +13,19 @@ namespace farcall::detail {
 // What all the links of one agent share. Usable from any thread.
 struct LinkContext {
   explicit LinkContext(int max_running_handlers)
-      : executor(std::make_shared<Executor>(max_running_handlers)),
-        reactor(std::make_shared<Reactor>(executor)) {}
+      : handlers(std::make_shared<Executor>(max_running_handlers)),
+        callbacks(std::make_shared<Executor>(max_running_handlers)),
+        reactor(std::make_shared<Reactor>(handlers)) {}
 
   void count_sent(Channel channel, size_t bytes) {
     sent_bytes[static_cast<size_t>(channel)].fetch_add(bytes, std::memory_order_relaxed);
   }
 
-  const std::shared_ptr<Executor> executor;
+  // Apart, because blocked handlers may be waiting for a callback, and both for a reply.
+  const std::shared_ptr<Executor> handlers;
+  const std::shared_ptr<Executor> callbacks;  // And housekeeping requests.
+  const std::shared_ptr<Executor> unpacking = std::make_shared<Executor>(1);
+
   const std::shared_ptr<Reactor> reactor;
   const std::shared_ptr<EventLoop> loop = std::make_shared<EventLoop>("farcall-loop");
   RequestCallback request_callback;  // Set before there is a link to serve.

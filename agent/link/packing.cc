@@ -157,6 +157,12 @@ void apply_device_map(Parcel& parcel, const DeviceMap& map) {
   }
 }
 
+bool is_slow_to_unpack(const Parcel& parcel) {
+  constexpr size_t kMaxQuickBodyBytes = size_t{1} << 20;
+  return !parcel.placements.empty() ||
+         (parcel.body_is_last_tensor && parcel.message.tensors.back().bytes() > kMaxQuickBodyBytes);
+}
+
 std::vector<Stream> unpack(Parcel& parcel, Device current_device) {
   std::vector<Tensor>& tensors = parcel.message.tensors;
   if (parcel.body_is_last_tensor) {

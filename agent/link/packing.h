@@ -26,6 +26,9 @@ inline bool needs_unpacking(const Parcel& parcel) {
   return parcel.body_is_last_tensor || !parcel.placements.empty();
 }
 
+// Whether that could hold up a link's other calls.
+bool is_slow_to_unpack(const Parcel& parcel);
+
 // Restores the body, and copies tensors to their devices, on the pool streams that it returns.
 // Throws if there is no such device, or it is full.
 std::vector<Stream> unpack(Parcel& parcel, Device current_device);

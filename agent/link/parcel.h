@@ -22,6 +22,7 @@ struct Parcel {
   Deadline deadline = kNever;
   bool housekeeping = false;
   bool body_is_last_tensor = false;
+  bool may_be_overdue = false;  // It seems to have spent all its time on the way.
   Message message;
   std::vector<Placement> placements;  // One for each tensor, or none if all are on the host.
 };

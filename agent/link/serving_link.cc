@@ -27,8 +27,10 @@ struct ServingLink::ServedCall : IncomingCall {
   const bool housekeeping;
   Parcel request;  // For the task that serves it.
 
-  // Once it is set, the call holds no thread and no arguments, and need not outlast a cancellation.
-  std::atomic<bool> handler_returned{false};
+  bool awaits_pong = false;  // For the link's holder.
+
+  // It is neither queued nor running, so it can end as soon as it is abandoned.
+  std::atomic<bool> is_parked{false};
   std::atomic<bool> answered{false};
 };
 
@@ -38,8 +40,8 @@ void ServingLink::on_parcel(Parcel parcel, Tasks& due) {
       return on_request(std::move(parcel), due);
     case ParcelType::kCancel:
       return on_cancel(parcel.id);
-    case ParcelType::kPing:
-      return send_promptly({.type = ParcelType::kPong});
+    case ParcelType::kPong:
+      return on_pong(parcel.id, due);
     default:
       throw Error(ErrorKind::kFailed, "it sent a reply where a request belongs");
   }
@@ -55,17 +57,40 @@ void ServingLink::on_request(Parcel parcel, Tasks& due) {
     }
     if (!call->housekeeping) ++context_->calls_begun;
   }
-  due.emplace_back(
-      [self = shared_as<ServingLink>(), call = std::move(call)] { self->serve(call); });
+  if (!call->request.may_be_overdue) return start(std::move(call), due);
+  // If the caller has given up, its word of that is ahead of its answer to a ping.
+  call->awaits_pong = true;
+  send_promptly({ParcelType::kPing, call->id});
+  set_parked(*call);
+}
+
+void ServingLink::on_pong(uint64_t id, Tasks& due) {
+  CallPointer call = find(id);
+  if (!call || !std::exchange(call->awaits_pong, false)) return;
+  call->is_parked = false;
+  start(std::move(call), due);
 }
 
 void ServingLink::on_cancel(uint64_t id) {
   if (Parcel* request = find_incomplete(id)) request->deadline = {};
-  std::unique_lock lock(mutex_);
+  if (const CallPointer call = find(id)) abandon(*call);
+}
+
+ServingLink::CallPointer ServingLink::find(uint64_t id) {
+  const std::lock_guard lock(mutex_);
   const auto found = unanswered_.find(id);
-  const CallPointer call = found == unanswered_.end() ? nullptr : found->second;
-  lock.unlock();
-  if (call) abandon(*call);
+  return found == unanswered_.end() ? nullptr : found->second;
+}
+
+bool ServingLink::has_open_calls() {
+  const std::lock_guard lock(mutex_);
+  return !unanswered_.empty();
+}
+
+void ServingLink::start(CallPointer call, Tasks& due) {
+  Executor* executor = (call->housekeeping ? context_->callbacks : context_->handlers).get();
+  due.push_back(
+      {executor, [self = shared_as<ServingLink>(), call = std::move(call)] { self->serve(call); }});
 }
 
 void ServingLink::on_closed(const Error&) {
@@ -80,16 +105,19 @@ void ServingLink::on_closed(const Error&) {
 // The handler's future is left alone, since other calls may share it.
 void ServingLink::abandon(ServedCall& call) {
   call.abandon();
-  if (call.handler_returned) answer_unwanted(call);
+  if (call.is_parked) answer_unwanted(call);
 }
 
 void ServingLink::serve(const CallPointer& call) {
   run(call).add_callback(
       [self = shared_as<ServingLink>(), call](const Future& done) { self->answer(*call, done); });
   call->request = {};
-  if (call->answered) return;
-  call->handler_returned = true;
-  if (call->abandoned()) answer_unwanted(*call);
+  if (!call->answered) set_parked(*call);
+}
+
+void ServingLink::set_parked(ServedCall& call) {
+  call.is_parked = true;
+  if (call.abandoned()) answer_unwanted(call);
 }
 
 Future ServingLink::run(const CallPointer& call) {

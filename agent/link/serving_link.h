@@ -19,10 +19,15 @@ class ServingLink final : public Link {
 
   void on_parcel(Parcel parcel, Tasks& due) override;
   Need need_for_calls() override { return Need::kPromptly; }
+  bool has_open_calls() override;
   void on_closed(const Error& error) override;
 
   void on_request(Parcel parcel, Tasks& due);
+  void on_pong(uint64_t id, Tasks& due);
   void on_cancel(uint64_t id);
+  CallPointer find(uint64_t id);
+  void start(CallPointer call, Tasks& due);
+  void set_parked(ServedCall& call);
   void abandon(ServedCall& call);
   void serve(const CallPointer& call);
   Future run(const CallPointer& call);

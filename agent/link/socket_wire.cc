@@ -3,13 +3,30 @@
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
+#include <array>
 #include <cerrno>
+#include <cstring>
 
 namespace farcall::detail {
 namespace {
 
 // It takes about a millisecond to send, which is how long it may hold up the calls behind it.
 constexpr size_t kInlineBytes = size_t{2} << 20;
+
+// For a little data, the kernel gathers more slowly than we do.
+ssize_t send_pieces(const Fd& socket, std::span<const iovec> pieces) {
+  constexpr int kFlags = MSG_DONTWAIT | MSG_NOSIGNAL;
+  std::array<char, 8192> gathered;
+  size_t bytes = 0;
+  for (const iovec& piece : pieces) bytes += piece.iov_len;
+  if (bytes > gathered.size()) {
+    const msghdr message{.msg_iov = const_cast<iovec*>(pieces.data()), .msg_iovlen = pieces.size()};
+    return sendmsg(socket.get(), &message, kFlags);
+  }
+  void* end = gathered.data();
+  for (const iovec& piece : pieces) end = mempcpy(end, piece.iov_base, piece.iov_len);
+  return send(socket.get(), gathered.data(), bytes, kFlags);
+}
 
 class SocketWire final : public Wire {
  public:
@@ -18,8 +35,7 @@ class SocketWire final : public Wire {
   Traits traits() const override { return {Channel::kTcp, kInlineBytes, true}; }
 
   size_t write(std::span<const iovec> pieces) override {
-    const msghdr message{.msg_iov = const_cast<iovec*>(pieces.data()), .msg_iovlen = pieces.size()};
-    const ssize_t sent = sendmsg(socket_.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    const ssize_t sent = send_pieces(socket_, pieces);
     if (sent >= 0) return sent;
     if (errno != EAGAIN) hang_up();  // Which the reader then sees, whatever the cause.
     return 0;

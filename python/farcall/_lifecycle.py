@@ -37,7 +37,7 @@ def init_rpc(
                 for to, devices in options.device_maps.items()
             },
             shared_memory=options._transports is None or "shm" in options._transports,
-            multi_lane=options._channels is None or "mpt_uv" in options._channels,
+            multi_lane=None if options._channels is None else "mpt_uv" in options._channels,
         )
 
 

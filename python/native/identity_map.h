@@ -2,6 +2,8 @@
 
 #include <array>
 #include <cstddef>
+#include <memory>
+#include <memory_resource>
 #include <unordered_map>
 
 namespace farcall::detail::py {
@@ -15,7 +17,10 @@ class IdentityMap {
     for (size_t i = 0; i < size_; ++i) {
       if (keys_[i] == key) return values_[i];
     }
-    if (size_ == kInlineSize) return others_[key];
+    if (size_ == kInlineSize) {
+      if (!others_) others_ = std::make_unique<Others>();
+      return others_->map[key];
+    }
     keys_[size_] = key;
     return values_[size_++];
   }
@@ -23,10 +28,15 @@ class IdentityMap {
  private:
   static constexpr size_t kInlineSize = 4;
 
+  struct Others {
+    std::pmr::monotonic_buffer_resource arena;
+    std::pmr::unordered_map<const void*, T> map{&arena};
+  };
+
   size_t size_ = 0;
   std::array<const void*, kInlineSize> keys_{};
   std::array<T, kInlineSize> values_{};
-  std::unordered_map<const void*, T> others_;
+  std::unique_ptr<Others> others_;
 };
 
 }  // namespace farcall::detail::py

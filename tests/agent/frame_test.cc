@@ -82,6 +82,25 @@ TEST(FrameTest, ParcelsSurviveAnyCutting) {
   }));
 }
 
+TEST(FrameTest, RequestSeemsOverdueOnlyUntilAPongHasReadTheClocksAnew) {
+  Loop wire(SIZE_MAX);
+  const auto add = [&](ParcelType type, std::chrono::hours sent_at) {
+    const detail::FrameHeader header{.nanoseconds_left = 60'000'000'000,
+                                     .sent_at = std::chrono::nanoseconds(sent_at).count(),
+                                     .type = type};
+    wire.bytes.append(reinterpret_cast<const char*>(&header), sizeof header);
+  };
+  add(ParcelType::kRequest, std::chrono::hours(5));
+  add(ParcelType::kRequest, std::chrono::hours(4));
+  add(ParcelType::kPong, std::chrono::hours(4));
+  add(ParcelType::kRequest, std::chrono::hours(4));
+  const std::vector<Parcel> parcels = read_all(wire);
+  ASSERT_EQ(parcels.size(), 4);
+  EXPECT_FALSE(parcels[0].may_be_overdue);
+  EXPECT_TRUE(parcels[1].may_be_overdue);
+  EXPECT_FALSE(parcels[3].may_be_overdue);
+}
+
 TEST(FrameTest, DamagedBytesGiveAnErrorOrTensorsThatLieInTheirOwnMemory) {
   Loop sound(SIZE_MAX);
   const Tensor base = counting_tensor(6);

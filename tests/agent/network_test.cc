@@ -38,7 +38,8 @@ class NetworkTest : public testing::Test {
     }
   }
 
-  // It answers each request with the length of its body. One that is "wait" blocks first.
+  // It answers each request with the length of its body. One that is "wait" blocks first, and
+  // one that is "never" stays unanswered.
   void start(int rank, bool shared_memory, const char* secret = "right") {
     contexts_[rank] = std::make_shared<detail::LinkContext>(1);
     auto network = detail::make_group_network(
@@ -49,10 +50,17 @@ class NetworkTest : public testing::Test {
     agents_[rank] = std::make_shared<detail::LinkedAgent>(
         contexts_[rank], std::move(network),
         detail::LinkedAgent::Settings{{{"w0", 0}, {"w1", 1}}, rank, {}, heartbeat_limit_});
-    agents_[rank]->start([gate = gate_](const auto&, const detail::Message& request) {
-      if (request.body == "wait") gate->pass();
-      return Future::ready(request.body.size());
-    });
+    agents_[rank]->start(
+        [gate = gate_, never = Promise()](const auto&, const detail::Message& request) {
+          if (request.body == "wait") gate->pass();
+          if (request.body == "never") return never.future();
+          return Future::ready(request.body.size());
+        });
+  }
+
+  void freeze(int rank) {
+    contexts_[rank]->reactor->stop();
+    contexts_[rank]->loop->stop();
   }
 
   Future call(const char* body = "abc") { return agents_[0]->call(1, {body}, {}); }
@@ -133,8 +141,21 @@ TEST_F(NetworkTest, SilentPeerIsLostButABusyOneIsNot) {
   EXPECT_TRUE(eventually([&] { return agents_[1]->traffic()[Channel::kShmRing] > pongs; }));
   EXPECT_FALSE(reply.done());
 
-  contexts_[1]->reactor->stop();
+  freeze(1);
   EXPECT_THAT(reply.error(), Optional(is_error(ErrorKind::kPeerLost, "heartbeats")));
+}
+
+TEST_F(NetworkTest, SilentCallerDoesNotKeepItsCallsInFlight) {
+  heartbeat_limit_ = std::chrono::milliseconds(900);
+  start(0, true);
+  start(1, true);
+  const Future reply = call("never");
+  const uint64_t pongs = 36 * sizeof(detail::FrameHeader);
+  EXPECT_TRUE(eventually([&] { return agents_[0]->traffic()[Channel::kShmRing] > pongs; }));
+  EXPECT_EQ(agents_[1]->calls_if_quiet(), std::nullopt);
+
+  freeze(0);
+  EXPECT_TRUE(eventually([&] { return agents_[1]->calls_if_quiet() == 1; }));
 }
 
 }  // namespace

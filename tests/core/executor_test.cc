@@ -8,6 +8,7 @@
 #include "farcall/core/blocking.h"
 #include "farcall/core/future.h"
 #include "tests/core/captured_log.h"
+#include "tests/support/child_process.h"
 
 namespace farcall::test {
 namespace {
@@ -44,10 +45,9 @@ TEST_F(ExecutorTest, TasksOverTheLimitWaitAndRunInOrder) {
   executor_->post([&] { order.push_back(1); });
   executor_->run_or_post([&] { order.push_back(2); });
   executor_->post([&] { order.push_back(3); });
-  EXPECT_EQ(executor_->unfinished(), 4);
+  EXPECT_THAT(order, ElementsAre());
   finish();
   EXPECT_THAT(order, ElementsAre(1, 2, 3));
-  EXPECT_EQ(executor_->unfinished(), 0);
 }
 
 TEST_F(ExecutorTest, UnderTheLimitATaskMayRunOnTheCallersThread) {
@@ -60,20 +60,27 @@ TEST_F(ExecutorTest, UnderTheLimitATaskMayRunOnTheCallersThread) {
   EXPECT_FALSE(detail::ThreadDuty::any());
 }
 
+TEST_F(ExecutorTest, AChildForkedInsideATaskHasNoDuties) {
+  executor_->run_or_post([] {
+    EXPECT_TRUE(passes_in_child([] { EXPECT_FALSE(detail::ThreadDuty::any()); }));
+    EXPECT_TRUE(detail::ThreadDuty::any());
+  });
+}
+
 TEST_F(ExecutorTest, ASpawnedTaskNeedsNoTurn) {
   occupy();
-  const Promise unfinished;
-  executor_->spawn([&] { unfinished.set_value(executor_->unfinished()); });
-  EXPECT_EQ(unfinished.future().wait().as_int(), 1);
+  const Promise counted;
+  executor_->spawn([counted] { counted.set_value(detail::ThreadDuty::any()); });
+  EXPECT_FALSE(counted.future().wait().as_bool());
   finish();
 }
 
 TEST_F(ExecutorTest, TasksThatWaitForTasksCannotExhaustIt) {
   const std::function<int64_t(int)> nest = [&](int depth) -> int64_t {
-    if (depth == 0) return static_cast<int64_t>(executor_->unfinished());
+    if (depth == 0) return 0;
     const Promise inner;
     executor_->post([&, inner, depth] { inner.set_value(nest(depth - 1)); });
-    return inner.future().wait().as_int();
+    return 1 + inner.future().wait().as_int();
   };
   EXPECT_EQ(nest(50), 50);
   finish();

@@ -204,3 +204,19 @@ def test_remote_returns_before_the_value_exists():
     assert rref.to_here() == [1]
     assert rref.confirmed_by_owner()
     assert (rref.owner().id, rref.owner_name(), rref.is_owner()) == (1, "worker1", False)
+
+
+def test_calls_that_timed_out_while_their_callee_was_frozen_are_not_run():
+    def note():
+        os.environ["RAN_TOO_LATE"] = "yes"
+
+    with paused("worker1"):
+        # More than the callee reads at a time, so that the cancellations are far behind.
+        for future in [rpc.rpc_async("worker1", note, timeout=0.05) for _ in range(300)]:
+            with pytest.raises(rpc.RpcTimeout):
+                future.wait()
+        patient = rpc.rpc_async("worker1", echo, (1,))
+        with pytest.raises(rpc.RpcTimeout):  # The callee cannot tell a moment's delay from none.
+            rpc.rpc_sync("worker1", os.getpid, timeout=0.2)
+    assert patient.wait() == 1
+    assert rpc.rpc_sync("worker1", os.getenv, ("RAN_TOO_LATE",)) is None

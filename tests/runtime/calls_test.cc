@@ -143,6 +143,21 @@ TEST_P(CallsTest, BlockedHandlersDoNotHoldUpOtherCalls) {
   for (const Future& reply : replies) EXPECT_EQ(reply.wait().as_int(), 7);
 }
 
+TEST_P(CallsTest, RepliesAndCallbacksNeedNoFreeHandler) {
+  start(2, {.num_worker_threads = 1});
+  const Future blocked = server().rpc_async("w0", gated());
+  ASSERT_TRUE(eventually([&] { return gate_->arrived() == 1; }));
+  for (const size_t bytes : {10, 100'000, 3'000'000}) {
+    const Promise go;
+    const Future reply = client().rpc_async("w1", define([go] { return go.future(); }));
+    const Future length =
+        reply.then([](const Future& done) { return done.value().as_string().size(); });
+    go.set_value(std::string(bytes, 'x'));
+    EXPECT_EQ(length.wait().as_int(), bytes);
+  }
+  EXPECT_FALSE(blocked.done());
+}
+
 TEST_P(CallsTest, CallbackRunsThoughNobodyWaitsAndNeverOnAWaitingCaller) {
   start(2);
   std::promise<std::thread::id> ran_on;
