@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(farcall VERSION 0.1.0 LANGUAGES CXX)
 
 option(FARCALL_PYTHON "Build the Python module" OFF)
-option(FARCALL_DEVELOPER "Build tests, benchmarks and the demo, with warnings as errors" OFF)
+option(FARCALL_DEVELOPER "Build tests, benchmarks, examples and the demo" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -26,8 +26,11 @@ endif()
 
 include(third_party/dependencies.cmake)
 
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition
-                    $<$<BOOL:${FARCALL_DEVELOPER}>:-Werror>)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
+# Only with the compiler that CI uses, so that another's new warning cannot stop the demo.
+if(FARCALL_DEVELOPER AND CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12")
+  add_compile_options(-Werror)
+endif()
 
 # Each folder is one part: an object library whose headers are included as <farcall/FOLDER/...>.
 function(farcall_add_part name)
@@ -64,8 +67,6 @@ endif()
 if(FARCALL_DEVELOPER)
   enable_testing()
   foreach(folder tests bench examples tools/demo)
-    if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-      add_subdirectory(${folder})
-    endif()
+    add_subdirectory(${folder})
   endforeach()
 endif()

@@ -138,7 +138,13 @@ void Promise::set_error(Error error) const {
   if (!try_set_error(std::move(error))) throw_complete_already();
 }
 
-bool Promise::try_set_value(Value value) const { return complete(*state_, std::move(value)); }
-bool Promise::try_set_error(Error error) const { return complete(*state_, std::move(error)); }
+// Through pointers of their own: a waiter may wake and drop this promise before they return.
+bool Promise::try_set_value(Value value) const {
+  return complete(*std::shared_ptr(state_), std::move(value));
+}
+
+bool Promise::try_set_error(Error error) const {
+  return complete(*std::shared_ptr(state_), std::move(error));
+}
 
 }  // namespace farcall

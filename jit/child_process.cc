@@ -1,7 +1,6 @@
 #include "farcall/jit/child_process.h"
 
 #include <fcntl.h>
-#include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -11,6 +10,7 @@
 
 #include "farcall/core/error.h"
 #include "farcall/core/fd.h"
+#include "farcall/core/spawn.h"
 
 namespace farcall::detail::jit {
 namespace {
@@ -43,46 +43,16 @@ class Lifeline {
   Fd ours_;
 };
 
-// The child leads a new process group, and inherits none of our signal settings.
-pid_t spawn(const std::vector<std::string>& command, ChildFiles files, int lifeline) {
-  std::vector<char*> words;
-  words.reserve(command.size() + 1);
-  for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
-  words.push_back(nullptr);
-
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, files.input, STDIN_FILENO);
-  posix_spawn_file_actions_adddup2(&actions, files.messages, STDOUT_FILENO);
-  posix_spawn_file_actions_adddup2(&actions, files.messages, STDERR_FILENO);
-  for (const int kept : {files.extra, lifeline})
-    posix_spawn_file_actions_adddup2(&actions, kept, kept);
-
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  sigset_t signals;
-  sigemptyset(&signals);
-  posix_spawnattr_setsigmask(&attributes, &signals);
-  sigfillset(&signals);
-  posix_spawnattr_setsigdefault(&attributes, &signals);
-  posix_spawnattr_setflags(&attributes,
-                           POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
-
-  pid_t child = 0;
-  const int error = posix_spawnp(&child, words[0], &actions, &attributes, words.data(), environ);
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&actions);
-  errno = error;
-  if (error != 0) throw errno_error("starting '" + command[0] + "'");
-  return child;
-}
-
 }  // namespace
 
 std::optional<bool> run_child(const std::vector<std::string>& command, ChildFiles files,
                               Deadline deadline) {
   Lifeline lifeline;
-  const pid_t child = spawn(command, files, lifeline.childs_end());
+  const pid_t child = spawn(command, {{files.input, STDIN_FILENO},
+                                      {files.messages, STDOUT_FILENO},
+                                      {files.messages, STDERR_FILENO},
+                                      {files.extra, files.extra},
+                                      {lifeline.childs_end(), lifeline.childs_end()}});
   lifeline.attach(child);
   // Where the program ignores SIGCHLD, waitpid fails once the child has ended, and the status is
   // lost. That counts as success, and the caller judges by the output.

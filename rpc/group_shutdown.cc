@@ -1,6 +1,7 @@
 #include "farcall/rpc/group_shutdown.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "farcall/core/backoff.h"
 #include "farcall/core/future_state.h"

@@ -1,6 +1,7 @@
 #include "farcall/rpc/request_callback.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "farcall/jit/operators.h"
 #include "farcall/rpc/call.h"

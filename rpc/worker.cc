@@ -34,7 +34,10 @@ RRef Worker::remote(WorkerName to, const Target& target, Arguments args,
   return RRef(std::make_shared<detail::RRefHandle>(state_, owner, id, std::move(created)));
 }
 
-void Worker::shutdown(const ShutdownOptions& options) { state_->shutdown(options); }
+// Through a pointer of its own: whoever sees the effects may drop this worker before it returns.
+void Worker::shutdown(const ShutdownOptions& options) {
+  std::shared_ptr(state_)->shutdown(options);
+}
 
 bool Worker::has_shut_down() const { return state_->has_shut_down(); }
 Duration Worker::rpc_timeout() const { return state_->rpc_timeout(); }

@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <poll.h>
-#include <spawn.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -15,7 +14,8 @@
 #include <thread>
 
 #include "farcall/agent/agents.h"
-#include "farcall/core/future_state.h"
+#include "farcall/core/process.h"
+#include "farcall/core/spawn.h"
 #include "farcall/rpc/compile_service.h"
 
 namespace farcall::detail {
@@ -37,33 +37,6 @@ const std::string& program_path() {
   return *path;
 }
 
-// Its own process group keeps Ctrl-C from it.
-pid_t spawn_with_input(const Fd& socket) {
-  posix_spawn_file_actions_t files;
-  posix_spawn_file_actions_init(&files);
-  posix_spawn_file_actions_adddup2(&files, socket.get(), STDIN_FILENO);
-  posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
-  posix_spawn_file_actions_addclosefrom_np(&files, STDERR_FILENO + 1);
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  sigset_t signals;
-  sigemptyset(&signals);
-  posix_spawnattr_setsigmask(&attributes, &signals);
-  sigfillset(&signals);
-  posix_spawnattr_setsigdefault(&attributes, &signals);
-  posix_spawnattr_setflags(&attributes,
-                           POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
-  pid_t pid = 0;
-  const std::array<char*, 2> arguments{const_cast<char*>(kName), nullptr};
-  const int error =
-      posix_spawn(&pid, program_path().c_str(), &files, &attributes, arguments.data(), environ);
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&files);
-  errno = error;
-  if (error != 0) throw errno_error("starting " + program_path());
-  return pid;
-}
-
 // A running compile worker. Dropping this ends it.
 class Child {
  public:
@@ -76,7 +49,8 @@ class Child {
     worker_ =
         std::make_unique<Worker>(join_pair(Fd(ends[0]), PairEnd::kCaller, kName, 1), Duration());
     worker_->start();
-    pid_ = spawn_with_input(far_end);
+    const Fd nowhere(open("/dev/null", O_WRONLY | O_CLOEXEC));
+    pid_ = spawn({program_path()}, {{far_end.get(), STDIN_FILENO}, {nowhere.get(), STDOUT_FILENO}});
   }
 
   ~Child() {

@@ -55,7 +55,6 @@ Tensor copy_to_device(const Tensor& tensor, Stream stream) {
     const auto pinned = device_backend().allocate_pinned(stream.device, tensor.bytes());
     std::memcpy(pinned->data(), tensor.data(), tensor.bytes());
     pinned->mark_used_on(stream);
-    memory->mark_used_on(stream);
     device_backend().copy(stream, memory->data(), pinned->data(), tensor.bytes());
   }
   return moved_to(tensor, stream.device, std::move(memory));

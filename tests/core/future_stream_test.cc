@@ -17,14 +17,6 @@ using ::testing::Optional;
 constexpr Device kFirst = Device::cuda(0);
 constexpr Device kSecond = Device::cuda(1);
 
-Tensor doubled(const Tensor& input) {
-  Tensor output = Tensor::empty(input.sizes(), input.dtype(), input.device());
-  simulated_device().launch(
-      current_stream(input.device()),
-      [to = output.data<int>(), from = input.data<int>()] { *to = 2 * *from; });
-  return output;
-}
-
 class StreamTest : public ::testing::Test {
  protected:
   void TearDown() override {

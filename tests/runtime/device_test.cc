@@ -12,17 +12,6 @@ using testing::Optional;
 constexpr Device kFirst = Device::cuda(0);
 constexpr Device kSecond = Device::cuda(1);
 
-// Enqueues a kernel on the current stream, and keeps nothing alive.
-Tensor doubled(const Tensor& input) {
-  Tensor output = Tensor::empty(input.sizes(), input.dtype(), input.device());
-  simulated_device().launch(
-      current_stream(input.device()),
-      [from = input.data<int32_t>(), to = output.data<int32_t>(), count = input.numel()] {
-        for (int64_t i = 0; i < count; ++i) to[i] = 2 * from[i];
-      });
-  return output;
-}
-
 class DeviceTest : public GroupTest {
  protected:
   void TearDown() override {

@@ -105,6 +105,17 @@ Tensor device_tensor(const std::vector<T>& values, Device device = Device::cuda(
   return tensor;
 }
 
+// Enqueues a kernel that doubles int32 elements into a new tensor, and keeps nothing alive.
+inline Tensor doubled(const Tensor& input) {
+  Tensor output = Tensor::empty(input.sizes(), input.dtype(), input.device());
+  simulated_device().launch(
+      current_stream(input.device()),
+      [from = input.data<int32_t>(), to = output.data<int32_t>(), count = input.numel()] {
+        for (int64_t i = 0; i < count; ++i) to[i] = 2 * from[i];
+      });
+  return output;
+}
+
 // Enqueues a kernel that reads the elements. The result is empty until it has run.
 template <class T>
 std::shared_ptr<const std::vector<T>> read_later(const Tensor& tensor) {
