@@ -43,6 +43,8 @@ async def _serve(handler: Coroutine[Any, Any, T], call: Call, result: Future[T])
     coroutine_call.set(call)
     try:
         value = await handler
+        if isinstance(value, Future):
+            value = await value
     except GeneratorExit:
         raise
     except BaseException as error:  # A SystemExit would otherwise end the loop.

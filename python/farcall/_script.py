@@ -26,6 +26,16 @@ class Script(_core.Script):
         functools.update_wrapper(self, function)
         self._recipe = (function, source)
 
+    # Unlike the methods of a native class, these two can themselves be called remotely.
+
+    def stats(self) -> dict[str, Any]:
+        """Counts of variants, calls by stage and compile jobs, in this process."""
+        return super().stats()
+
+    def wait_until_compiled(self, timeout: float = 0.0) -> bool:
+        """Waits for the kernels of the inputs seen so far. False on a time-out; 0 means none."""
+        return super().wait_until_compiled(timeout)
+
     def __reduce__(self) -> tuple[Any, ...]:
         name = _names.importable_name(self)
         return (_names.resolve, (name,)) if name else (Script, self._recipe)

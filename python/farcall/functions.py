@@ -22,7 +22,8 @@ def async_execution(fn: Callable[_P, Future[_T]]) -> Callable[_P, Future[_T]]:
         if not isinstance(future, Future):
             raise TypeError(
                 f"{fn!r} is marked async_execution, so it must return a farcall.Future, but it "
-                f"returned {type(future).__module__}.{type(future).__qualname__}"
+                f"returned {type(future).__module__}.{type(future).__qualname__}. Return what "
+                "rpc_async() or then() gives, or make one with farcall.Future()."
             )
         return future
 

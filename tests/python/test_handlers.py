@@ -84,7 +84,11 @@ async def gather_in_coroutine(count):
     return await gather_with_future(count)
 
 
-@pytest.mark.parametrize("handler", [gather_with_future, gather_in_coroutine])
+async def pass_future_on(count):
+    return gather_with_future(count)
+
+
+@pytest.mark.parametrize("handler", [gather_with_future, gather_in_coroutine, pass_future_on])
 def test_a_handler_that_returns_a_future_frees_its_thread(handler):
     futures = [rpc.rpc_async("worker1", handler, (100,)) for _ in range(100)]
     assert [future.wait() for future in futures] == [100] * 100
@@ -95,9 +99,10 @@ def test_a_call_fails_if_its_handlers_future_is_dropped():
         rpc.rpc_sync("worker1", rpc.Future)
 
 
-def test_async_execution_insists_on_a_future():
-    with pytest.raises(TypeError, match=r"must return a farcall\.Future"):
-        rpc.rpc_sync("worker1", rpc.functions.async_execution(lambda: 1))
+@pytest.mark.parametrize("handler", [int, torch.futures.Future])
+def test_async_execution_insists_on_a_future(handler):
+    with pytest.raises(TypeError, match=r"must return a farcall\.Future.*make one"):
+        rpc.rpc_sync("worker1", rpc.functions.async_execution(lambda: handler()))
 
 
 def modes():

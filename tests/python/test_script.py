@@ -114,3 +114,17 @@ def test_the_callee_need_not_have_the_script_and_equal_ones_share_their_statisti
         assert rpc.rpc_sync("worker1", scaled_by(23), (torch.ones(1),)).item() == 23
     stats = rpc.rpc_sync("worker1", lambda script: script.stats(), (scaled_by(23),))
     assert sum(stats["calls_by_stage"]) == 3
+
+
+@rpc.script
+def watched_from_afar(x):
+    return x * x - 7
+
+
+@pytest.mark.usefixtures("in_worker0")
+def test_a_caller_can_watch_the_callees_stage_rise():
+    for script in (watched_from_afar, scaled_by(17)):
+        rpc.rpc_sync("worker1", script, (torch.ones(3),))
+        assert rpc.rpc_sync("worker1", script.wait_until_compiled, (60,))
+        rpc.rpc_sync("worker1", script, (torch.ones(3),))
+        assert rpc.rpc_sync("worker1", script.stats)["calls_by_stage"][:2] == [1, 1]
