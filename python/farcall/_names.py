@@ -15,17 +15,18 @@ from farcall._errors import InvalidArgument, RpcError
 # multiprocessing imports the main script under the second name, and makes the first an alias.
 _MAIN_MODULES = ("__main__", "__mp_main__")
 
+# Where the classes of torch's operators and TorchScript functions live. Those cannot be pickled.
+TORCH_CALLABLE_MODULES = frozenset({"torch._ops", "torch.jit"})
+
 # The functions of farcall._core have a type of their own, and pickle by name like any other.
 copyreg.pickle(type(_core.rpc_sync), lambda function: function.__qualname__)
 
 
 def importable_name(thing: object) -> str | None:
-    module_name = getattr(thing, "__module__", None)
-    if not isinstance(module_name, str) or not _others_can_import(module_name):
-        return None
-    # torch.add and its like have the qualified name of a class that torch does not export.
-    for path in (getattr(thing, "__qualname__", None), getattr(thing, "__name__", None)):
-        if isinstance(path, str) and _follow(sys.modules[module_name], path) is thing:
+    for module_name, path in _possible_names(thing):
+        if not (isinstance(module_name, str) and isinstance(path, str)) or "<" in path:
+            continue
+        if _follow(sys.modules.get(module_name), path) is thing and _others_can_import(module_name):
             return f"{'__main__' if module_name in _MAIN_MODULES else module_name}:{path}"
     return None
 
@@ -57,6 +58,19 @@ def require(library: str) -> ModuleType:
 def is_instance(thing: object, library: str, class_name: str) -> bool:
     """As isinstance(), for a class of an optional library, which it does not import."""
     return isinstance(thing, getattr(sys.modules.get(library), class_name, ()))
+
+
+def _possible_names(thing: Any) -> list[tuple[object, object]]:
+    """Pairs of a module's name and a path in it."""
+    if type(thing).__module__ == "torch._ops":
+        return [("torch", f"ops.{thing}")]
+    if is_instance(thing, "torch.jit", "ScriptFunction"):
+        # As in "__torch__.package.module.function", with no module for the main script.
+        parts = [part for part in thing.qualified_name.split(".")[1:-1] if "_mangle_" not in part]
+        return [(".".join(parts) or "__main__", thing.name)]
+    module_name = getattr(thing, "__module__", None)
+    # torch.add and its like have the qualified name of a class that torch does not export.
+    return [(module_name, getattr(thing, key, None)) for key in ("__qualname__", "__name__")]
 
 
 def _others_can_import(module_name: str) -> bool:

@@ -1,31 +1,33 @@
 """Pickles with their tensors lifted out, so that those travel like any other."""
 
+import copyreg
 import io
 import pickle
 from contextvars import ContextVar
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import cloudpickle
 
-from farcall import _names
+from farcall import _names, _unpicklable
 from farcall._core import TensorTable, name_of, resolve_name
 from farcall._errors import InvalidArgument
 from farcall._reduce_exception import reduce_exception
+from farcall._reduce_function import reduce_function, reduce_method
 
 _arriving_tensors: ContextVar[list[Any]] = ContextVar("arriving_tensors")
+
+_REDUCERS = cloudpickle.Pickler.dispatch_table.maps[0] | {MethodType: reduce_method}
 
 
 def dumps(thing: object, table: TensorTable | None) -> bytes:
     """With no table, tensors stay inside the pickle."""
     file = io.BytesIO()
+    pickler = _Pickler(file, table)
     try:
-        _Pickler(file, table).dump(thing)
+        pickler.dump(thing)
     except Exception as error:
-        raise InvalidArgument(
-            f"a value cannot be sent, because it cannot be pickled: {error}. Leave that part out, "
-            "or give its class a __reduce__ method."
-        ) from error
+        raise InvalidArgument(_unpicklable.explain(thing, pickler.latest, error)) from error
     return file.getvalue()
 
 
@@ -42,20 +44,31 @@ def _lifted_tensor(index: int) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    # cloudpickle chains its reducers to these, and a miss in a ChainMap is slow.
+    dispatch_table = copyreg.dispatch_table
+
     def __init__(self, file: io.BytesIO, table: TensorTable | None) -> None:
-        # cloudpickle chains two tables, and a miss in a ChainMap costs more than merging them.
-        own, registered = cloudpickle.Pickler.dispatch_table.maps
-        self.dispatch_table = registered | own
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._table = table
+        self._namespaces: dict[int, dict[str, Any]] = {}
+        self.latest: object = None
 
     def reducer_override(self, thing: Any) -> Any:
         if thing is resolve_name:
             return "resolve_name"
-        if isinstance(thing, (type, FunctionType)):
+        self.latest = thing
+        cls = type(thing)
+        if cls is FunctionType or isinstance(thing, type):
             # Names are cached at both ends, and cloudpickle would copy the main script's objects.
-            name = name_of(thing)
-            return (resolve_name, (name,)) if name else super().reducer_override(thing)
+            if name := name_of(thing):
+                return resolve_name, (name,)
+            if cls is FunctionType:
+                return reduce_function(thing, self._namespaces)
+            return super().reducer_override(thing)
+        if reduce := _REDUCERS.get(cls):
+            return reduce(thing)
+        if cls.__module__ in _names.TORCH_CALLABLE_MODULES and (name := name_of(thing)):
+            return resolve_name, (name,)
         if isinstance(thing, BaseException):
             return reduce_exception(thing)
         if self._table is None:

@@ -40,6 +40,8 @@ class Builtin(_core.Target):
 
 def builtin(name: str) -> Builtin:
     """The target for a C++ function that the callee has defined, or loaded with load_library()."""
+    if not isinstance(name, str):
+        raise TypeError(f"a builtin is given by the name that C++ registered, but got {name!r}")
     return Builtin(name)
 
 

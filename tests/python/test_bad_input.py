@@ -1,5 +1,6 @@
 """A mistake gives an error that names its cause, and the worker goes on serving."""
 
+import concurrent.futures
 import pickle
 import threading
 
@@ -27,6 +28,22 @@ def cycle():
     return items
 
 
+class Trainer:
+    def __init__(self):
+        self.name = "trainer"
+        self.guards = {"step": [threading.Lock()]}
+
+    def step(self):
+        pass
+
+
+def too_deep():
+    value = []
+    for _ in range(100_000):
+        value = [value]
+    return value
+
+
 def call(*args, **kwargs):
     return rpc.rpc_sync("worker1", *args, **kwargs)
 
@@ -52,7 +69,12 @@ MISTAKES = {
     "unpicklable argument": (lambda: call(echo, (threading.Lock(),)), rpc.RpcError, "lock.*reduce"),
     "unpicklable result": (lambda: call(threading.Lock), rpc.RpcError, "lock.*reduce"),
     "unpicklable kept value": (lambda: rpc.remote(1, threading.Lock).to_here(), ValueError, "lock"),
-    "sent future": (lambda: call(echo, (rpc.Future(),)), rpc.RpcError, r"wait\(\)"),
+    "unpicklable part": (lambda: call(Trainer().step), rpc.RpcError, r"lock.* in Trainer\.guards"),
+    "too deep": (lambda: call(echo, (too_deep(),)), rpc.RpcError, r"required\. Flatten"),
+    "sent future": (lambda: call(echo, (rpc.Future(),)), rpc.RpcError, r"wait\(\) returns\.$"),
+    "torch's future": (lambda: call(torch.futures.Future), rpc.RpcError, r"farcall\.Future\(\)"),
+    "Python's future": (lambda: call(concurrent.futures.Future), rpc.RpcError, r"farcall\.Future"),
+    "function as builtin": (lambda: rpc.builtin(echo), TypeError, r"name that C\+\+ registered"),
     "pickled RRef": (lambda: pickle.dumps(rpc.remote(1, list)), TypeError, r"to_here\(\)"),
     "value elsewhere": (lambda: rpc.remote(1, list).local_value(), rpc.RpcError, "to_here"),
     "no current call": (rpc.current_call, rpc.RpcError, "inside a handler"),

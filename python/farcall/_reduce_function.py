@@ -1,0 +1,104 @@
+"""Pickles by value a function that has no importable name.
+
+cloudpickle's own way searches all of sys.modules for each package that the function mentions, which
+takes a millisecond once torch is imported.
+"""
+
+import builtins
+import contextlib
+import dis
+import functools
+import marshal
+import sys
+from collections.abc import Iterable, Iterator
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from farcall._errors import InvalidArgument
+
+_BYTECODE_VERSION = sys.implementation.cache_tag
+_MODULE_GLOBALS = ("__name__", "__package__", "__path__", "__file__")
+_ATTRIBUTES = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__annotations__",
+    "__dict__",
+)
+
+
+def reduce_function(function: FunctionType, namespaces: dict[int, dict[str, Any]]) -> Any:
+    """Functions that share their globals here share a copy there, through `namespaces`."""
+    code, scope = function.__code__, function.__globals__
+    if id(scope) not in namespaces:
+        namespaces[id(scope)] = {name: scope[name] for name in _MODULE_GLOBALS if name in scope}
+    global_names, all_names = _names_in(code)
+    used = {name: scope[name] for name in global_names if name in scope}
+    cells = {}
+    for index, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            cells[index] = cell.cell_contents
+    submodules = list(_submodules([*used.values(), *cells.values()], all_names))
+    # Whatever may lead back to the function is state, which is pickled after it.
+    state = used, cells, [getattr(function, name) for name in _ATTRIBUTES], submodules
+    args = _BYTECODE_VERSION, marshal.dumps(code), namespaces[id(scope)]
+    return _make_function, args, state, None, None, _set_state
+
+
+def reduce_method(method: MethodType) -> Any:
+    return _make_method, (method.__func__, method.__self__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The globals that `code` and the code within it may use, and those with its attributes."""
+    global_names = {
+        instruction.argval
+        for instruction in dis.get_instructions(code)
+        if instruction.opname.endswith(("_GLOBAL", "_GLOBALS", "LOAD_NAME"))
+    }
+    all_names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            inner_globals, inner_names = _names_in(constant)
+            global_names |= inner_globals
+            all_names |= inner_names
+    return frozenset(global_names), frozenset(all_names)
+
+
+def _submodules(values: Iterable[object], names: frozenset[str]) -> Iterator[ModuleType]:
+    """`package.part` works only where somebody has imported it, which unpickling it does."""
+    prefixes = [value.__name__ for value in values if isinstance(value, ModuleType)]
+    while prefixes:
+        prefix = prefixes.pop()
+        for name in names:
+            if isinstance(module := sys.modules.get(path := f"{prefix}.{name}"), ModuleType):
+                prefixes.append(path)
+                yield module
+
+
+def _make_function(version: str, marshalled: bytes, namespace: dict[str, Any]) -> FunctionType:
+    if version != _BYTECODE_VERSION:
+        raise InvalidArgument(
+            f"a lambda or a local function from {version} cannot run on {_BYTECODE_VERSION}. "
+            "Define it at the top level of a module, or use one version of Python everywhere."
+        )
+    code = marshal.loads(marshalled)
+    namespace["__builtins__"] = vars(builtins)
+    return FunctionType(code, namespace, closure=tuple(CellType() for _ in code.co_freevars))
+
+
+def _set_state(function: Any, state: Any) -> None:
+    used, cells, attributes, _ = state
+    function.__globals__.update(used)
+    for index, value in cells.items():
+        function.__closure__[index].cell_contents = value
+    for name, value in zip(_ATTRIBUTES, attributes, strict=True):
+        setattr(function, name, value)
+
+
+def _make_method(function: Any, instance: object) -> MethodType:
+    return MethodType(function, instance)
