@@ -108,6 +108,26 @@ TEST_P(DeviceTest, ArgumentIsNotReusedUnderTheHandlersKernels) {
   EXPECT_THAT(*seen, ElementsAre(1, 2, 3));
 }
 
+// As a Python object that an RRef holds: it lends its memory anew for each message.
+TEST_P(DeviceTest, MemoryLentForAReplyIsKeptUntilItIsCopied) {
+  struct Lender final : detail::ForeignObject {
+    Value portable() const override {
+      auto* data = tensors[0].data<int32_t>();
+      return Tensor::wrap(data, {3}, {1}, DType::kInt32, kFirst, [data] { data[0] = -1; });
+    }
+    const std::vector<Tensor>& device_tensors() const override { return tensors; }
+    std::vector<Tensor> tensors;
+  };
+  start(2);
+  const auto lender = std::make_shared<Lender>();
+  lender->tensors = {numbers()};
+  device_.settle();
+  const Target lend =
+      define([lender] { return Value(std::shared_ptr<const detail::ForeignObject>(lender)); });
+  EXPECT_THAT(read<int32_t>(client().rpc_sync("w1", lend).as_tensor()), ElementsAre(1, 2, 3));
+  lender->tensors.clear();
+}
+
 TEST_P(DeviceTest, StridedEmptyLargeAndHostTensorsMix) {
   start(2);
   const std::vector<int32_t> many = counting_tensor(1 << 20).to_vector<int32_t>();
