@@ -101,7 +101,7 @@ bool LaneSocket::write_some(Operation& write) {
 
 // False if the socket would block.
 bool LaneSocket::count_moved(Operation& operation, ssize_t result) {
-  if (result == 0) throw Error(ErrorKind::kFailed, "the connection was closed");
+  if (result == 0) throw Error(ErrorKind::kFailed, "it has closed its connection for tensors");
   if (result < 0 && errno != EAGAIN) throw errno_error("moving a tensor");
   operation.moved += std::max<ssize_t>(result, 0);
   return result > 0;

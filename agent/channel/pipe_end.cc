@@ -135,7 +135,10 @@ std::function<void(const tp::Error&)> PipeEnd::then(std::vector<Tensor> memory, 
   return [self = shared_from_this(), memory = std::move(memory),
           next = std::move(next)](const tp::Error& error) {
     self->loop_->post([self, next, error] {
-      if (error) return self->fail("its connection for tensors failed: " + error.what());
+      if (error) {
+        // Not error.what(), which adds a place in the source.
+        return self->fail(error.castToType<tp::BaseError>()->what());
+      }
       next();
       self->advance();
     });
