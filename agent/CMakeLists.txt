@@ -9,5 +9,5 @@ farcall_add_part(agent
     link/tensor_table.cc
     net/exchange.cc net/group_network.cc net/handshake.cc net/local_socket.cc
     shm/segment.cc
-  USES farcall_core farcall::fmt farcall::uv farcall::private_tensorpipe)
+  USES farcall_core farcall::fmt farcall::uv farcall::nop farcall::private_tensorpipe)
 add_subdirectory(rendezvous)

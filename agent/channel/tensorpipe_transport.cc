@@ -1,11 +1,9 @@
 #include "farcall/agent/channel/tensorpipe_transport.h"
 
-#include <tensorpipe/transport/connection.h>
-#include <tensorpipe/transport/listener.h>
-
 #include <cstdlib>
 
 #include "farcall/agent/channel/lane_socket.h"
+#include "farcall/agent/channel/tensorpipe_abi.h"
 
 namespace farcall::detail {
 namespace {
@@ -27,6 +25,15 @@ tp::Error to_error(const LaneSocket::Failure& failure) {
   return failure ? tp::Error(std::make_shared<LaneError>(*failure), "farcall", 0) : tp::Error();
 }
 
+// TensorPipe reads past the end of a record that is cut short, so it is given somewhere to go. It
+// stops there, since these bytes begin no value.
+bool decode(tp::AbstractNopHolder& record, const void* data, size_t bytes) {
+  static const std::string kRunOff(256, '\x8a');
+  tp::SplitCursor<const char> cursor{static_cast<const char*>(data), bytes, kRunOff.data(),
+                                     kRunOff.size()};
+  return !record.decode(cursor).has_error() && cursor.second != nullptr;
+}
+
 class Connection final : public tp::transport::Connection {
  public:
   // The first read is answered with `first_block`, if there is one.
@@ -35,21 +42,20 @@ class Connection final : public tp::transport::Connection {
       : loop_(std::move(loop)), socket_(std::move(socket)), first_block_(std::move(first_block)) {}
   ~Connection() override { close(); }
 
-  void read(read_callback_fn done) override { read_block(std::nullopt, std::move(done)); }
+  void read_any_block(BlockRead done) override { read(std::nullopt, std::move(done)); }
 
-  void read(void* data, size_t bytes, read_callback_fn done) override {
-    read_block(std::span(static_cast<char*>(data), bytes), std::move(done));
+  void read_block(void* data, size_t bytes, BlockRead done) override {
+    read(std::span(static_cast<char*>(data), bytes), std::move(done));
   }
 
-  void read(tp::AbstractNopHolder& object, read_nop_callback_fn done) override {
-    read([&object, done = std::move(done)](const tp::Error& error, const void* data, size_t bytes) {
-      if (error) return done(error);
-      tp::NopReader reader(static_cast<const uint8_t*>(data), bytes);
-      done(object.read(reader).has_error() ? to_error("a record is malformed") : error);
-    });
+  void read_record(tp::AbstractNopHolder& record, Done done) override {
+    read_any_block(
+        [&record, done = std::move(done)](const tp::Error& error, const void* data, size_t bytes) {
+          done(error || decode(record, data, bytes) ? error : to_error("a record is malformed"));
+        });
   }
 
-  void write(const void* data, size_t bytes, write_callback_fn done) override {
+  void write_block(const void* data, size_t bytes, Done done) override {
     const LaneSocket::Done finish = [done = std::move(done)](const auto& failure, auto) {
       done(to_error(failure));
     };
@@ -59,22 +65,22 @@ class Connection final : public tp::transport::Connection {
     }
   }
 
-  void write(const tp::AbstractNopHolder& object, write_callback_fn done) override {
-    const auto bytes = std::make_shared<std::vector<uint8_t>>(object.getSize());
-    tp::NopWriter writer(bytes->data(), bytes->size());
-    if (object.write(writer).has_error()) return done(to_error("a record cannot be written"));
-    write(bytes->data(), bytes->size(),
-          [bytes, done = std::move(done)](const tp::Error& error) { done(error); });
+  void write_record(const tp::AbstractNopHolder& record, Done done) override {
+    const auto bytes = std::make_shared<std::vector<char>>(record.encoded_bytes());
+    tp::SplitCursor<char> cursor{bytes->data(), bytes->size()};
+    if (record.encode(cursor).has_error()) return done(to_error("a record cannot be written"));
+    write_block(bytes->data(), bytes->size(),
+                [bytes, done = std::move(done)](const tp::Error& error) { done(error); });
   }
 
-  void setId(std::string) override {}
+  void set_name(std::string) override {}
 
   void close() override {
     loop_->post([socket = socket_] { socket->fail(kClosed); });
   }
 
  private:
-  void read_block(std::optional<std::span<char>> into, read_callback_fn done) {
+  void read(std::optional<std::span<char>> into, BlockRead done) {
     const LaneSocket::Done finish = [done = std::move(done)](const auto& failure, auto block) {
       done(to_error(failure), block.data(), block.size());
     };
@@ -95,7 +101,7 @@ class Listener final : public tp::transport::Listener,
  public:
   Listener(std::shared_ptr<EventLoop> loop, int rank) : loop_(std::move(loop)), rank_(rank) {}
 
-  void accept(accept_callback_fn done) override {
+  void accept(Accepted done) override {
     const bool posted = loop_->post([self = shared_from_this(), done] {
       self->waiting_.push_back(done);
       self->match();
@@ -103,8 +109,8 @@ class Listener final : public tp::transport::Listener,
     if (!posted) done(to_error(kClosed), nullptr);
   }
 
-  std::string addr() const override { return std::to_string(rank_); }
-  void setId(std::string) override {}
+  std::string address() const override { return std::to_string(rank_); }
+  void set_name(std::string) override {}
 
   void close() override {
     loop_->post([self = shared_from_this()] {
@@ -136,7 +142,7 @@ class Listener final : public tp::transport::Listener,
   const int rank_;
 
   // These belong to the loop's thread.
-  std::deque<accept_callback_fn> waiting_;
+  std::deque<Accepted> waiting_;
   std::deque<std::shared_ptr<Connection>> arrived_;
   bool closed_ = false;
 };
