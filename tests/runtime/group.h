@@ -32,8 +32,8 @@ Target define(F function) {
 }
 
 inline Target echo() {
-  static const Target kEcho = define([](const Value& value) { return value; });
-  return kEcho;
+  static const Target target = define([](const Value& value) { return value; });
+  return target;
 }
 
 // Workers "w0", "w1" and so on, all in this process, over the transport of the test.

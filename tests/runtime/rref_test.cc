@@ -29,7 +29,7 @@ TEST_P(RRefTest, ValueStaysWithItsOwnerUntilTheLastHandleGoes) {
 
 TEST_P(RRefTest, OwnerGetsTheValueItself) {
   const Tensor made = counting_tensor(3);
-  const RRef kept = client().remote("w0", define([made] { return made; }));
+  const RRef kept = client().remote("w0", define([made] { return Value(made); }));
   EXPECT_TRUE(kept.is_owner());
   EXPECT_EQ(kept.local_value().as_tensor().data(), made.data());
   EXPECT_EQ(kept.to_here().as_tensor().data(), made.data());
