@@ -8,6 +8,6 @@ farcall_add_part(agent
     link/pending_calls.cc link/serving_link.cc link/shm_wire.cc link/socket_wire.cc
     link/tensor_table.cc
     net/exchange.cc net/group_network.cc net/handshake.cc net/local_socket.cc
-    shm/segment.cc
+    shm/adaptive_copy.cc shm/segment.cc
   USES farcall_core farcall::fmt farcall::uv farcall::nop farcall::private_tensorpipe)
 add_subdirectory(rendezvous)

@@ -14,14 +14,14 @@ import torch
 from bench.report import judge, table
 from bench.rows import Metric, Row, all_rows
 from bench.sampling import Samples
-from bench.sources import Source
+from bench.sources import Program, Source
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regex for the rows: 'shm/.*MiB'")
     parser.add_argument("--list", action="store_true", help="name the rows and stop")
-    parser.add_argument("--quick", action="store_true", help="one short round")
+    parser.add_argument("--quick", action="store_true", help="fewer and shorter rounds")
     parser.add_argument("--alone", action="store_true", help="farcall only, with no verdicts")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     return parser.parse_args()
@@ -61,7 +61,11 @@ def main() -> None:
     if arguments.alone:
         firsts = {row.ours: row for row in reversed(rows)}  # Some differ only in their rivals.
         rows = [Row(row.name, row.ours, unit=row.unit) for row in rows if firsts[row.ours] is row]
-    samples = measure(rows, *((1, 0.3) if arguments.quick else (3, 0.6)))
+    # C++ programs start at once, so they can take many short turns and meet the same conditions.
+    brisk = [row for row in rows if isinstance(row.ours.source, Program) and row.unit == "µs"]
+    others = [row for row in rows if row not in brisk]
+    samples = measure(others, *((1, 0.3) if arguments.quick else (3, 0.6)))
+    samples |= measure(brisk, 3 if arguments.quick else 31, 0.1)
     results = [judge(row, samples) for row in rows]
     print(describe_machine(), table(results), sep="\n\n")
     if arguments.json:

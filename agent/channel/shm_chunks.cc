@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "farcall/agent/channel/transfer.h"
+#include "farcall/agent/shm/adaptive_copy.h"
 
 namespace farcall::detail {
 namespace {
@@ -69,7 +70,7 @@ class ShmChunks final : public TensorChannel {
     writer_.skip(kHeaderRoom - sizeof header);
     for (size_t left = header.bytes; left != 0;) {
       const std::span<char> piece = transfer.take_piece(left);
-      writer_.put(piece.data(), piece.size());
+      writer_.put(piece.data(), piece.size(), copy_);
       left -= piece.size();
     }
     writer_.skip(padded(header.bytes) - header.bytes);
@@ -118,6 +119,7 @@ class ShmChunks final : public TensorChannel {
   const std::shared_ptr<ShmSegment> segment_;
   RingReader reader_;
   RingWriter writer_;
+  AdaptiveCopy copy_;
   std::unordered_map<uint64_t, Transfer> incoming_;
 
   std::mutex mutex_;  // Guards outgoing_, and changes of sending_. The rest is the holder's.

@@ -60,12 +60,14 @@ class RingWriter : public RingEnd {
     return bytes_.size() - std::min<size_t>(bytes_.size(), shared_.written - shared_.taken);
   }
 
-  void put(const void* data, size_t count) {
+  void put(const void* data, size_t count) { put(data, count, std::memcpy); }
+
+  template <class Copy>
+  void put(const void* data, size_t count, Copy&& copy) {
     const std::span<char> first = next(count);
-    std::memcpy(first.data(), data, first.size());
+    copy(first.data(), data, first.size());
     if (first.size() < count) {
-      std::memcpy(bytes_.data(), static_cast<const char*>(data) + first.size(),
-                  count - first.size());
+      copy(bytes_.data(), static_cast<const char*>(data) + first.size(), count - first.size());
     }
     skip(count);
   }

@@ -5,6 +5,7 @@
 #include "farcall/agent/channel/shm_chunks.h"
 #include "farcall/agent/channel/tensorpipe_hub.h"
 #include "farcall/agent/channel/transfer.h"
+#include "farcall/agent/shm/adaptive_copy.h"
 #include "tests/agent/connections.h"
 #include "tests/support/steering.h"
 #include "tests/support/tensors.h"
@@ -122,6 +123,19 @@ TEST_P(ChannelTest, MoreBytesThanAnnouncedBreakTheChannel) {
   ends_[0]->send(1, {counting_tensor(1000)});
   ends_[1]->receive(1, {counting_tensor(999)});
   EXPECT_THAT([&] { await_arrivals(1); }, throws_error(ErrorKind::kFailed));
+}
+
+// Enough copies that both ways are taken, whichever is faster here.
+TEST(AdaptiveCopyTest, CopiesExactlyItsBytesAtAnyAlignment) {
+  detail::AdaptiveCopy copy;
+  const Tensor source = counting_tensor(10'000);
+  for (size_t i = 0; i < 31 * 64; ++i) {
+    const size_t offset = i % 64;
+    const std::string_view bytes(static_cast<const char*>(source.data()) + i % 7, 20'000 + i);
+    std::string target(offset + bytes.size() + 64, '-');
+    copy(&target[offset], bytes.data(), bytes.size());
+    ASSERT_TRUE(target == std::string(offset, '-').append(bytes).append(64, '-')) << i;
+  }
 }
 
 TEST(TransferQueueTest, EqualTransfersFinishInOrderAndALargeOneIsNotStarved) {

@@ -1,0 +1,63 @@
+#include "farcall/agent/shm/adaptive_copy.h"
+
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#include "farcall/core/time.h"
+
+namespace farcall::detail {
+namespace {
+
+constexpr size_t kLineBytes = 64;
+constexpr size_t kMinTimedBytes = size_t{16} << 10;
+
+// One copy in this many tries the way that seems slower.
+constexpr size_t kTrialInterval = 31;
+
+// Bypassing must win by this much, since it also sends the reader to main memory.
+constexpr double kBypassHandicap = 1.25;
+
+void copy_past_cache(char* to, const char* from, size_t bytes) {
+  size_t done = 0;
+#if defined(__SSE2__)
+  done = -reinterpret_cast<uintptr_t>(to) % kLineBytes;
+  std::memcpy(to, from, done);
+  for (; done + kLineBytes <= bytes; done += kLineBytes) {
+    auto* line = reinterpret_cast<__m128i*>(to + done);
+    const auto* source = reinterpret_cast<const __m128i*>(from + done);
+    for (size_t i = 0; i < kLineBytes / sizeof(__m128i); ++i) {
+      _mm_stream_si128(line + i, _mm_loadu_si128(source + i));
+    }
+  }
+  _mm_sfence();
+#endif
+  std::memcpy(to + done, from + done, bytes - done);
+}
+
+}  // namespace
+
+void AdaptiveCopy::operator()(void* to, const void* from, size_t bytes) {
+  if (bytes < kMinTimedBytes) {
+    std::memcpy(to, from, bytes);
+    return;
+  }
+  const bool is_trial = ++timed_copies_ % kTrialInterval == 0;
+  const bool bypass = (seconds_per_byte_[1] * kBypassHandicap < seconds_per_byte_[0]) != is_trial;
+  const Deadline start = Clock::now();
+  if (bypass) {
+    copy_past_cache(static_cast<char*>(to), static_cast<const char*>(from), bytes);
+  } else {
+    std::memcpy(to, from, bytes);
+  }
+  // An interruption or a page fault only ever makes a copy slower, so bad news counts for less.
+  const double measured = seconds(Clock::now() - start) / static_cast<double>(bytes);
+  double& estimate = seconds_per_byte_[bypass ? 1 : 0];
+  estimate = estimate == 0 ? measured : std::min(measured, estimate * 1.15);
+}
+
+}  // namespace farcall::detail
