@@ -64,7 +64,7 @@ def main() -> None:
     # C++ programs start at once, so they can take many short turns and meet the same conditions.
     brisk = [row for row in rows if isinstance(row.ours.source, Program) and row.unit == "µs"]
     others = [row for row in rows if row not in brisk]
-    samples = measure(others, *((1, 0.3) if arguments.quick else (3, 0.6)))
+    samples = measure(others, *((1, 0.3) if arguments.quick else (7, 0.6)))
     samples |= measure(brisk, 3 if arguments.quick else 31, 0.1)
     results = [judge(row, samples) for row in rows]
     print(describe_machine(), table(results), sep="\n\n")

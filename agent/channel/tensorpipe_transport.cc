@@ -28,9 +28,9 @@ tp::Error to_error(const LaneSocket::Failure& failure) {
 // TensorPipe reads past the end of a record that is cut short, so it is given somewhere to go. It
 // stops there, since these bytes begin no value.
 bool decode(tp::AbstractNopHolder& record, const void* data, size_t bytes) {
-  static const std::string kRunOff(256, '\x8a');
-  tp::SplitCursor<const char> cursor{static_cast<const char*>(data), bytes, kRunOff.data(),
-                                     kRunOff.size()};
+  static const std::string run_off(256, '\x8a');
+  tp::SplitCursor<const char> cursor{static_cast<const char*>(data), bytes, run_off.data(),
+                                     run_off.size()};
   return !record.decode(cursor).has_error() && cursor.second != nullptr;
 }
 
