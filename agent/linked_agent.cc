@@ -25,8 +25,9 @@ LinkedAgent::LinkedAgent(std::shared_ptr<LinkContext> context, std::shared_ptr<N
       link_by_rank_(settings_.members.size()) {}
 
 // What it gives the loop may point to it, since close() stops the loop.
-void LinkedAgent::start(RequestCallback callback) {
+void LinkedAgent::start(RequestCallback callback, std::shared_ptr<Lending> lending) {
   context_->request_callback = std::move(callback);
+  context_->lending = std::move(lending);
   context_->reactor->start();
   network_->start(std::bind_front(&LinkedAgent::make_serving_link, this));
   context_->loop->post([this] { keep_house(); });
@@ -35,6 +36,12 @@ void LinkedAgent::start(RequestCallback callback) {
 Future LinkedAgent::call(int rank, Message request, const CallSettings& settings) {
   CallingLink* link = link_by_rank_[rank].load(std::memory_order_acquire);
   return (link != nullptr ? *link : open_calling_link(rank)).call(std::move(request), settings);
+}
+
+void LinkedAgent::post_handler(Task task) { context_->handlers->post(std::move(task)); }
+
+void LinkedAgent::post_after(Duration delay, Task task) {
+  context_->loop->post_at(Clock::now() + delay, std::move(task));
 }
 
 CallingLink& LinkedAgent::open_calling_link(int rank) {

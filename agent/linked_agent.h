@@ -25,8 +25,10 @@ class LinkedAgent final : public Agent, public std::enable_shared_from_this<Link
 
   const WorkerInfo& self() const override { return settings_.members[settings_.own_rank]; }
   const std::vector<WorkerInfo>& members() const override { return settings_.members; }
-  void start(RequestCallback callback) override;
+  void start(RequestCallback callback, std::shared_ptr<Lending> lending) override;
   Future call(int rank, Message request, const CallSettings& settings) override;
+  void post_handler(Task task) override;
+  void post_after(Duration delay, Task task) override;
   std::optional<uint64_t> calls_if_quiet() const override;
   size_t pending_calls() const override;
   Traffic traffic() const override;

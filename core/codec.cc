@@ -13,11 +13,14 @@ namespace farcall::detail {
 namespace {
 
 // MessagePack extension types. A tuple and a pickle are arrays that begin with an empty marker.
-enum Extension : int8_t { kNoMarker, kTensorIndex, kTupleMarker, kPickleMarker };
+enum Extension : int8_t { kNoMarker, kTensorIndex, kTupleMarker, kPickleMarker, kAddress };
+
+constexpr size_t kAddressBytes = sizeof(Reference::Address::id) + sizeof(Reference::Address::owner);
 
 class Encoder {
  public:
-  Encoder(std::string& bytes, std::vector<Tensor>& tensors) : sink_{bytes}, tensors_(tensors) {}
+  Encoder(std::string& bytes, std::vector<Tensor>& tensors, References* references)
+      : sink_{bytes}, tensors_(tensors), references_(references) {}
 
   void add(const Value& value, size_t depth) {
     switch (value.kind()) {
@@ -47,12 +50,11 @@ class Encoder {
       case Value::Kind::kDict:
         return add_dict(value.as_dict(), depth);
       case Value::Kind::kPickle:
-        begin_array(1 + value.as_pickle().tensors.size(), kPickleMarker, depth);
-        add_binary(value.as_pickle().data);
-        for (const Tensor& tensor : value.as_pickle().tensors) add_tensor(tensor);
-        return;
+        return add_pickle(value.as_pickle(), depth);
       case Value::Kind::kForeign:
         return add(value.as_foreign()->portable(), depth);
+      case Value::Kind::kRRef:
+        return add_reference(value.as_reference());
     }
   }
 
@@ -109,6 +111,24 @@ class Encoder {
     }
   }
 
+  void add_pickle(const Pickle& pickle, size_t depth) {
+    begin_array(1 + pickle.tensors.size() + pickle.references.size(), kPickleMarker, depth);
+    add_binary(pickle.data);
+    for (const Tensor& tensor : pickle.tensors) add_tensor(tensor);
+    for (const auto& reference : pickle.references) add_reference(reference);
+  }
+
+  void add_reference(const std::shared_ptr<const Reference>& reference) {
+    if (references_ == nullptr) {
+      throw Error(ErrorKind::kInvalidArgument, "an RRef travels only in arguments and results");
+    }
+    references_->push_back(reference);
+    const auto& [id, owner] = reference->address();
+    packer_.pack_ext(kAddressBytes, kAddress);
+    sink_.write(reinterpret_cast<const char*>(&id), sizeof id);
+    sink_.write(reinterpret_cast<const char*>(&owner), sizeof owner);
+  }
+
   void add_tensor(const Tensor& tensor) {
     const uint32_t index = length(index_of(tensor));
     if (index == tensors_.size()) tensors_.push_back(tensor);
@@ -131,6 +151,7 @@ class Encoder {
   Sink sink_;
   msgpack::packer<Sink> packer_{sink_};
   std::vector<Tensor>& tensors_;
+  References* references_;
   std::unordered_map<const TensorImpl*, size_t> later_tensors_;
   size_t indexed_ = kMaxScannedTensors;  // Where later_tensors_ has got to in tensors_.
 };
@@ -138,7 +159,8 @@ class Encoder {
 // A msgpack visitor. Returning false stops the parse.
 class Decoder : public msgpack::null_visitor {
  public:
-  Decoder(size_t size, const std::vector<Tensor>& tensors) : unclaimed_(size), tensors_(tensors) {}
+  Decoder(size_t size, const std::vector<Tensor>& tensors, ReferenceReader* reader)
+      : unclaimed_(size), tensors_(tensors), reader_(reader) {}
 
   // The outermost array is handed over as it is if `as_list`, and otherwise as a list's one item.
   List run(std::string_view bytes, bool as_list) {
@@ -167,6 +189,12 @@ class Decoder : public msgpack::null_visitor {
       std::memcpy(&index, data + 1, sizeof index);
       return index < tensors_.size() && add(tensors_[index]);
     }
+    if (size == 1 + kAddressBytes && data[0] == kAddress) {
+      Reference::Address address{};
+      std::memcpy(&address.id, data + 1, sizeof address.id);
+      std::memcpy(&address.owner, data + 1 + sizeof address.id, sizeof address.owner);
+      return reader_ != nullptr && add(reader_->read(address));
+    }
     if (size != 1 || (data[0] != kTupleMarker && data[0] != kPickleMarker)) return false;
     if (!current_.is_array || !current_.items.empty() || current_.marker != kNoMarker) return false;
     current_.marker = static_cast<Extension>(data[0]);
@@ -183,9 +211,14 @@ class Decoder : public msgpack::null_visitor {
     if (array.marker == kTupleMarker) return add(Tuple{std::move(array.items)});
     if (array.items.empty() || array.items[0].kind() != Value::Kind::kBytes) return false;
     Pickle pickle{array.items[0].as_bytes().data, {}};
-    for (size_t i = 1; i < array.items.size(); ++i) {
-      if (array.items[i].kind() != Value::Kind::kTensor) return false;
-      pickle.tensors.push_back(array.items[i].as_tensor());
+    for (const Value& lifted : std::span(array.items).subspan(1)) {
+      if (lifted.kind() == Value::Kind::kTensor) {
+        pickle.tensors.push_back(lifted.as_tensor());
+      } else if (lifted.kind() == Value::Kind::kRRef) {
+        pickle.references.push_back(lifted.as_reference());
+      } else {
+        return false;
+      }
     }
     return add(std::move(pickle));
   }
@@ -234,6 +267,7 @@ class Decoder : public msgpack::null_visitor {
 
   size_t unclaimed_;
   const std::vector<Tensor>& tensors_;
+  ReferenceReader* reader_;
   bool as_list_ = false;
   size_t depth_ = 0;
   Container current_;
@@ -242,20 +276,24 @@ class Decoder : public msgpack::null_visitor {
 
 }  // namespace
 
-void encode_value(const Value& value, std::string& bytes, std::vector<Tensor>& tensors) {
-  Encoder(bytes, tensors).add(value, 0);
+void encode_value(const Value& value, std::string& bytes, std::vector<Tensor>& tensors,
+                  References* references) {
+  Encoder(bytes, tensors, references).add(value, 0);
 }
 
-void encode_list(std::span<const Value> items, std::string& bytes, std::vector<Tensor>& tensors) {
-  Encoder(bytes, tensors).add_items(items, kNoMarker, 0);
+void encode_list(std::span<const Value> items, std::string& bytes, std::vector<Tensor>& tensors,
+                 References* references) {
+  Encoder(bytes, tensors, references).add_items(items, kNoMarker, 0);
 }
 
-Value decode_value(std::string_view bytes, const std::vector<Tensor>& tensors) {
-  return std::move(Decoder(bytes.size(), tensors).run(bytes, false).at(0));
+Value decode_value(std::string_view bytes, const std::vector<Tensor>& tensors,
+                   ReferenceReader* reader) {
+  return std::move(Decoder(bytes.size(), tensors, reader).run(bytes, false).at(0));
 }
 
-List decode_list(std::string_view bytes, const std::vector<Tensor>& tensors) {
-  return Decoder(bytes.size(), tensors).run(bytes, true);
+List decode_list(std::string_view bytes, const std::vector<Tensor>& tensors,
+                 ReferenceReader* reader) {
+  return Decoder(bytes.size(), tensors, reader).run(bytes, true);
 }
 
 }  // namespace farcall::detail

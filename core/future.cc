@@ -1,5 +1,7 @@
 #include "farcall/core/future.h"
 
+#include <algorithm>
+
 #include "farcall/core/future_state.h"
 
 namespace farcall {
@@ -110,6 +112,32 @@ Future Future::then_future(std::function<Future(const Future&)> callback) const 
     }
   });
   return result;
+}
+
+List wait_all(const std::vector<Future>& futures) {
+  for (const Future& future : futures) future.error();
+  List values;
+  values.reserve(futures.size());
+  for (const Future& future : futures) values.push_back(future.value());
+  return values;
+}
+
+size_t wait_any(const std::vector<Future>& futures, Duration timeout) {
+  if (futures.empty()) {
+    throw Error(ErrorKind::kInvalidArgument, "wait_any() needs at least one future");
+  }
+  const auto first_done = [&] {
+    const auto is_done = [](const Future& future) { return future.state()->done(); };
+    return static_cast<size_t>(std::ranges::find_if(futures, is_done) - futures.begin());
+  };
+  if (first_done() == futures.size()) {
+    const Future bell(std::make_shared<FutureState>());
+    for (const Future& future : futures) future.state()->ring_when_done(bell.state());
+    if (!bell.wait_until(detail::deadline_after(timeout))) {
+      throw Error(ErrorKind::kTimeout, "wait_any() timed out: none of its futures is complete yet");
+    }
+  }
+  return first_done();
 }
 
 Promise::Promise() : state_(std::make_shared<FutureState>()) { ++state_->promises_; }

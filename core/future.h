@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <type_traits>
+#include <vector>
 
 #include "farcall/core/error.h"
 #include "farcall/core/time.h"
@@ -88,6 +89,14 @@ class Promise {
  private:
   std::shared_ptr<detail::FutureState> state_;
 };
+
+// Waits for them all, then returns their values, or throws the error of the first that has one.
+List wait_all(const std::vector<Future>& futures);
+
+// Waits until one is complete, with a value or an error, and returns the index of the first that
+// is. It leaves nothing behind on the others, so it may be called in a loop. Throws kTimeout
+// after `timeout`, unless that is zero.
+size_t wait_any(const std::vector<Future>& futures, Duration timeout = {});
 
 template <class F>
 Future Future::then(F callback) const {

@@ -1,6 +1,7 @@
 #include "farcall/core/future_state.h"
 
 #include <deque>
+#include <tuple>
 
 #include "farcall/core/blocking.h"
 #include "farcall/core/log.h"
@@ -45,6 +46,9 @@ FutureState::Settled FutureState::settle_with(Store store) {
   const uint32_t before = status_.exchange(kComplete);
   lock.unlock();
   if (before == kPendingWithSleepers) futex_wake(status_);
+  for (const auto& each : bells_) {
+    if (const auto bell = each.lock()) std::ignore = bell->settle(Value());
+  }
   return due ? Settled::kCallbacksDue : Settled::kDone;
 }
 
@@ -65,13 +69,30 @@ FutureState::Settled FutureState::settle(Error error) {
   return settle_with([&] { error_ = std::move(error); });
 }
 
+void FutureState::ring_when_done(const std::shared_ptr<FutureState>& bell) {
+  require_own_process();
+  std::unique_lock lock(mutex_);
+  if (done()) {
+    lock.unlock();
+    std::ignore = bell->settle(Value());
+    return;
+  }
+  std::erase_if(bells_, [](const auto& each) { return each.expired(); });
+  bells_.push_back(bell);
+  lock.unlock();
+  if (const auto source = source_.lock()) source->expedite(ticket_);
+}
+
+void FutureState::require_own_process() const {
+  if (generation_ == fork_generation()) return;
+  throw Error(ErrorKind::kInvalidArgument,
+              "this future belongs to the process that this one was forked from, and will never "
+              "complete here. Wait for it before forking.");
+}
+
 bool FutureState::wait_until(Deadline deadline) {
   if (done()) return true;
-  if (generation_ != fork_generation()) {
-    throw Error(ErrorKind::kInvalidArgument,
-                "this future belongs to the process that this one was forked from, and will never "
-                "complete here. Wait for it before forking.");
-  }
+  require_own_process();
   run_postponed_callbacks();  // One of them may be what completes this future.
   const BlockingScope blocking;
   while (true) {

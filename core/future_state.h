@@ -45,6 +45,9 @@ class FutureState : public std::enable_shared_from_this<FutureState> {
   [[nodiscard]] Settled settle(Error error);
   void run_callbacks();
 
+  // Completes `bell`, which has no callbacks, when this is complete, unless it is gone by then.
+  void ring_when_done(const std::shared_ptr<FutureState>& bell);
+
   bool done() const { return status_.load() == kComplete; }
 
   // The outcome of a complete future, with no wait for its events: to look at, never to use.
@@ -62,6 +65,7 @@ class FutureState : public std::enable_shared_from_this<FutureState> {
 
   template <class Store>
   Settled settle_with(Store store);
+  void require_own_process() const;
   bool wait_until(Deadline deadline);
   void add_callback(Future::Callback callback);
   void invoke(const Future::Callback& callback);
@@ -80,6 +84,7 @@ class FutureState : public std::enable_shared_from_this<FutureState> {
   std::optional<Error> error_;
   ValueEvents events_;
   std::vector<Future::Callback> callbacks_;
+  std::vector<std::weak_ptr<FutureState>> bells_;
   bool callbacks_due_ = false;  // Until they have run, a new callback queues behind them.
 };
 

@@ -41,11 +41,14 @@ const detail::Pickle& Value::as_pickle() const { return *get<Kind::kPickle>(); }
 const std::shared_ptr<const detail::ForeignObject>& Value::as_foreign() const {
   return get<Kind::kForeign>();
 }
+const std::shared_ptr<const detail::Reference>& Value::as_reference() const {
+  return get<Kind::kRRef>();
+}
 
 std::string_view to_string(Value::Kind kind) {
-  static constexpr std::array<std::string_view, 12> kNames{
-      "None",   "bool", "int",   "float", "str",           "bytes",
-      "tensor", "list", "tuple", "dict",  "Python object", "Python object"};
+  static constexpr std::array<std::string_view, 13> kNames{
+      "None", "bool",  "int",  "float",         "str",           "bytes", "tensor",
+      "list", "tuple", "dict", "Python object", "Python object", "RRef"};
   return kNames[static_cast<size_t>(kind)];
 }
 

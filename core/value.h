@@ -29,10 +29,32 @@ struct Bytes {
 
 namespace detail {
 
+// A handle to a value that some worker keeps: what an RRef is inside a Value.
+class Reference {
+ public:
+  struct Address {
+    uint64_t id;  // Unique in the group.
+    int owner;
+  };
+
+  explicit Reference(Address address) : address_(address) {}
+  virtual ~Reference() = default;
+  Reference(const Reference&) = delete;
+  Reference& operator=(const Reference&) = delete;
+
+  const Address& address() const { return address_; }
+
+ private:
+  const Address address_;
+};
+
+using References = std::vector<std::shared_ptr<const Reference>>;
+
 // A Python object on its way. C++ can pass it on but not look inside.
 struct Pickle {
   std::string data;
   std::vector<Tensor> tensors;  // Lifted out, so that they travel like any other.
+  References references;        // Likewise.
 };
 
 // A live object of another language, held by a future or an RRef.
@@ -65,6 +87,7 @@ class Value {
     kDict,
     kPickle,
     kForeign,
+    kRRef,
   };
 
   // NOLINTBEGIN(google-explicit-constructor): arguments are written as {1, "text", tensor}.
@@ -84,6 +107,7 @@ class Value {
   Value(Dict dict);
   Value(detail::Pickle pickle);
   Value(std::shared_ptr<const detail::ForeignObject> object) : data_(std::move(object)) {}
+  Value(std::shared_ptr<const detail::Reference> reference) : data_(std::move(reference)) {}
   // NOLINTEND(google-explicit-constructor)
 
   Kind kind() const { return static_cast<Kind>(data_.index()); }
@@ -102,6 +126,7 @@ class Value {
   // For farcall's own use.
   const detail::Pickle& as_pickle() const;
   const std::shared_ptr<const detail::ForeignObject>& as_foreign() const;
+  const std::shared_ptr<const detail::Reference>& as_reference() const;
 
  private:
   template <class T>
@@ -122,7 +147,7 @@ class Value {
   // In the order of Kind.
   std::variant<std::monostate, bool, int64_t, double, std::string, Shared<Bytes>, Tensor,
                Shared<List>, Shared<Tuple>, Shared<Dict>, Shared<detail::Pickle>,
-               Shared<detail::ForeignObject>>
+               Shared<detail::ForeignObject>, Shared<detail::Reference>>
       data_;
 };
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "farcall/core/executor.h"
 #include "farcall/core/future.h"
 #include "farcall/rpc/message.h"
 #include "farcall/rpc/traffic.h"
@@ -30,21 +31,55 @@ class IncomingCall {
     return abandoned() || (deadline_ != kNever && Clock::now() > deadline_);
   }
 
+  // A right that the call holds until its reply no longer reads the handler's tensors, so that the
+  // next holder may change them. Set it before the call's future completes.
+  void hold_turn(std::shared_ptr<void> turn) { turn_ = std::move(turn); }
+  std::shared_ptr<void> take_turn() { return std::move(turn_); }
+
  private:
   const WorkerInfo caller_;
   const Deadline deadline_;
   std::atomic<bool> abandoned_{false};
+  std::shared_ptr<void> turn_;
 };
+
+// The answer to a call that is not run. A caller who still listens has not cancelled, so its time
+// is up.
+inline Error unwanted_call_error() {
+  return {ErrorKind::kTimeout,
+          "the call timed out before it could run. Pass a longer timeout, or 0 for none."};
+}
 
 // Runs a request, with the streams current that its tensors arrived on. Its future is the reply.
 using RequestCallback =
     std::function<Future(const std::shared_ptr<IncomingCall>& call, const Message& request)>;
+
+// Keeps account of the RRefs in messages. Called from any thread, with no lock held.
+class Lending {
+ public:
+  using LoanId = uint32_t;  // Never zero.
+
+  virtual ~Lending() = default;
+
+  // Throws unless this worker may send them.
+  virtual void check(const References& references) const = 0;
+
+  // For a message that is now sure to arrive, unless its receiver is lost.
+  virtual LoanId lend(References references) = 0;
+
+  // For every such message that arrives, whether or not it will be decoded.
+  virtual std::shared_ptr<ReferenceReader> borrow(int lender, LoanId loan) = 0;
+};
 
 struct CallSettings {
   Duration timeout{};  // Zero for none.
 
   // The runtime's own bookkeeping, which never waits for credit and does not hold up a shutdown.
   bool housekeeping = false;
+
+  // Calls to one peer that share a sequence reach its request callback one after the other, in the
+  // order made. Zero for none.
+  uint64_t sequence = 0;
 };
 
 // Carries calls between the members of a group. Usable from any thread.
@@ -56,13 +91,19 @@ class Agent {
   virtual const std::vector<WorkerInfo>& members() const = 0;  // By rank.
 
   // Begins to serve. Requests that came earlier have waited.
-  virtual void start(RequestCallback callback) = 0;
+  virtual void start(RequestCallback callback, std::shared_ptr<Lending> lending) = 0;
 
   // Exactly one of the reply, the time-out, cancellation and the peer's loss settles the future,
   // and nothing is sent twice. Device tensors are read after the work now on the current streams.
   // Blocks while the peer has too many of our calls, except on the runtime's own threads, where the
   // call fails with kOverloaded instead.
   virtual Future call(int rank, Message request, const CallSettings& settings) = 0;
+
+  // Runs `task` as a handler, on another thread.
+  virtual void post_handler(Task task) = 0;
+
+  // Runs `task`, which must not block, after `delay`, unless the agent is closed first.
+  virtual void post_after(Duration delay, Task task) = 0;
 
   // If no call is being made or served, and no reply's callback is running: how many calls there
   // have been.

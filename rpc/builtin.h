@@ -60,8 +60,8 @@ Builtin make_builtin(std::string name, std::function<Result(Parameters...)> func
 
 // Lets other workers call `function` as builtin(name), on every worker of this process. It is a
 // plain function or a lambda, and may run on several threads at once. Its parameters and result are
-// bool, numbers, std::string, Bytes, Tensor, Dict, Value, or a std::vector or std::optional of
-// those. It may also return nothing, or a Future, which frees its thread. Throws if the name is
+// bool, numbers, std::string, Bytes, Tensor, RRef, Dict, Value, or a std::vector or std::optional
+// of those. It may also return nothing, or a Future, which frees its thread. Throws if the name is
 // taken.
 template <class F>
 void define_builtin(const std::string& name, F function) {

@@ -7,6 +7,7 @@
 
 #include "farcall/core/error.h"
 #include "farcall/core/value.h"
+#include "farcall/rpc/rref.h"
 
 // Between Values and the types in a builtin's signature.
 namespace farcall::detail {
@@ -42,6 +43,8 @@ decltype(auto) from_value(const Value& value) {
     return value.as_bytes();
   } else if constexpr (std::is_same_v<T, Tensor>) {
     return value.as_tensor();
+  } else if constexpr (std::is_same_v<T, RRef>) {
+    return as_rref(value);
   } else if constexpr (std::is_same_v<T, Dict>) {
     return value.as_dict();
   } else if constexpr (std::is_same_v<T, List>) {

@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include "farcall/core/backoff.h"
-#include "farcall/core/future_state.h"
 
 namespace farcall::detail {
 namespace {
@@ -63,9 +62,7 @@ GroupShutdown::Answers GroupShutdown::ask(int first_rank, int end_rank, const ch
                                           Deadline deadline) const {
   std::vector<Future> calls;
   for (int rank = first_rank; rank < end_rank; ++rank) {
-    calls.push_back(
-        agent_->call(rank, encode_request(builtin(service), {}, {}), {.housekeeping = true}));
-    calls.back().state()->mark_read();
+    calls.push_back(call_service(*agent_, rank, service));
   }
   Answers answers;
   std::vector<std::string_view> late;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "farcall/rpc/agent.h"
-#include "farcall/rpc/request_callback.h"
+#include "farcall/rpc/services.h"
 
 namespace farcall::detail {
 

@@ -2,8 +2,6 @@
 
 #include <cstring>
 
-#include "farcall/core/codec.h"
-
 namespace farcall::detail {
 namespace {
 
@@ -14,11 +12,14 @@ constexpr size_t kUsualBodyBytes = 200;
 // the script's source if it has them.
 struct RequestPrefix {
   RRefId rref;
+  uint32_t max_concurrency;
   uint32_t name_bytes;
   TargetKind kind;
   Delivery delivery;
+  uint8_t on_value;
   uint8_t has_kwargs;
   uint8_t has_source;
+  uint8_t unused[3];
 };
 static_assert(std::has_unique_object_representations_v<RequestPrefix>);
 
@@ -45,22 +46,27 @@ jit::ScriptSource source_from_value(const Value& value) {
 }  // namespace
 
 Message encode_request(const Target& target, Arguments args, const Dict& kwargs,
-                       std::optional<RRefId> keep_as, bool with_source) {
-  const RequestPrefix prefix{keep_as.value_or(0), static_cast<uint32_t>(target.name().size()),
-                             target.kind(),       keep_as ? Delivery::kKeep : Delivery::kReply,
-                             !kwargs.empty(),     with_source};
+                       const Handling& handling, bool with_source) {
+  const RequestPrefix prefix{.rref = handling.keep_as.value_or(0),
+                             .max_concurrency = handling.max_concurrency,
+                             .name_bytes = static_cast<uint32_t>(target.name().size()),
+                             .kind = target.kind(),
+                             .delivery = handling.keep_as ? Delivery::kKeep : Delivery::kReply,
+                             .on_value = handling.on_value,
+                             .has_kwargs = !kwargs.empty(),
+                             .has_source = with_source};
   Message message;
   message.body.reserve(kUsualBodyBytes);
   message.body.append(reinterpret_cast<const char*>(&prefix), sizeof prefix);
   message.body += target.name();
   if (kwargs.empty() && !with_source) {
-    encode_list(args, message.body, message.tensors);
+    encode_list(args, message.body, message.tensors, &message.references);
     return message;
   }
   List items(args.begin(), args.end());
   if (!kwargs.empty()) items.emplace_back(kwargs);
   if (with_source) items.push_back(source_to_value(target.script()->source()));
-  encode_list(items, message.body, message.tensors);
+  encode_list(items, message.body, message.tensors, &message.references);
   return message;
 }
 
@@ -74,38 +80,50 @@ Request decode_request(const Message& message) {
 
   Request request{.kind = prefix.kind,
                   .name = bytes.substr(0, prefix.name_bytes),
-                  .args = decode_list(bytes.substr(prefix.name_bytes), message.tensors)};
-  if (prefix.delivery == Delivery::kKeep) request.keep_as = prefix.rref;
+                  .handling = {std::nullopt, prefix.max_concurrency, prefix.on_value != 0},
+                  .args = decode_list(bytes.substr(prefix.name_bytes), message.tensors,
+                                      message.borrower.get())};
+  if (prefix.delivery == Delivery::kKeep) request.handling.keep_as = prefix.rref;
   if (prefix.has_source != 0) request.source = source_from_value(take_last(request.args));
   if (prefix.has_kwargs != 0) request.kwargs = take_last(request.args).as_dict();
+  if (request.handling.on_value && request.args.empty()) throw_malformed();
   return request;
 }
 
 Message encode_result(const Value& value) {
   Message message;
-  encode_value(value, message.body, message.tensors);
+  encode_value(value, message.body, message.tensors, &message.references);
   return message;
 }
 
-Value decode_result(const Message& message) { return decode_value(message.body, message.tensors); }
-
-Message encode_error(const Error& error) {
-  const auto kind = static_cast<int>(error.kind());
-  try {
-    if (error.cause()) return encode_result(List{kind, error.what(), *error.cause()});
-  } catch (const std::exception&) {
-    // The text still says what happened.
-  }
-  return encode_result(List{kind, error.what(), Value()});
+Value decode_result(const Message& message) {
+  return decode_value(message.body, message.tensors, message.borrower.get());
 }
 
-Error decode_error(const Message& message) {
-  const List fields = decode_list(message.body, message.tensors);
+Value error_to_value(const Error& error) {
+  return List{static_cast<int>(error.kind()), error.what(),
+              error.cause() ? *error.cause() : Value()};
+}
+
+Error error_from_value(const Value& value) {
+  const List& fields = value.items();
   if (fields.size() != 3) throw_malformed();
   const int64_t kind = fields[0].as_int();
   if (kind < 0 || kind > static_cast<int>(kLastErrorKind)) throw_malformed();
   return {static_cast<ErrorKind>(kind), fields[1].as_string(),
           fields[2].is_none() ? nullptr : std::make_shared<const Value>(fields[2])};
 }
+
+Message encode_error(const Error& error) {
+  try {
+    Message message;
+    encode_value(error_to_value(error), message.body, message.tensors);
+    return message;
+  } catch (const std::exception&) {
+    return encode_result(error_to_value({error.kind(), error.what()}));
+  }
+}
+
+Error decode_error(const Message& message) { return error_from_value(decode_result(message)); }
 
 }  // namespace farcall::detail

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "farcall/core/codec.h"
 #include "farcall/core/error.h"
 #include "farcall/core/value.h"
 #include "farcall/jit/script_function.h"
@@ -16,14 +17,24 @@ namespace farcall::detail {
 struct Message {
   std::string body;
   std::vector<Tensor> tensors;
+  References references;                      // Of one that is to be sent: its RRefs.
+  std::shared_ptr<ReferenceReader> borrower;  // Of one that has arrived, if it has any.
 };
 
 using RRefId = uint64_t;
 
+// What a request has to do with RRefs.
+struct Handling {
+  std::optional<RRefId> keep_as;  // If absent, the reply carries the result.
+  uint32_t max_concurrency = 0;   // Of the calls on what is kept. Zero for no limit.
+  bool on_value =
+      false;  // The first argument is an RRef of the callee's, and stands for its value.
+};
+
 struct Request {
   TargetKind kind = TargetKind::kBuiltin;
-  std::string_view name;          // Into the message.
-  std::optional<RRefId> keep_as;  // If absent, the reply carries the result.
+  std::string_view name;  // Into the message.
+  Handling handling;
   List args;
   Dict kwargs;
   std::optional<jit::ScriptSource> source;
@@ -31,11 +42,14 @@ struct Request {
 
 // `with_source` is for a script that the callee may not have.
 Message encode_request(const Target& target, Arguments args, const Dict& kwargs,
-                       std::optional<RRefId> keep_as = std::nullopt, bool with_source = false);
+                       const Handling& handling = {}, bool with_source = false);
 Request decode_request(const Message& message);
 
 Message encode_result(const Value& value);
 Value decode_result(const Message& message);
+
+Value error_to_value(const Error& error);
+Error error_from_value(const Value& value);
 
 // A cause that cannot travel is left out.
 Message encode_error(const Error& error);

@@ -3,26 +3,25 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "farcall/core/future.h"
-#include "farcall/rpc/message.h"
+#include "farcall/rpc/owned_value.h"
 
 namespace farcall::detail {
 
-// The values that a worker keeps for RRefs. An entry is made by the creating call or by a fetch,
-// whichever is served first, and lasts until release(). A holder cancels its calls before it
-// releases, and a cancelled call makes no entry, so none is left behind. Usable from any thread.
+// The values that a worker keeps for RRefs, each with a count of its handles. Any message about an
+// RRef may overtake the creating call, so the first mention makes the entry, and counts the
+// creator's handle. Loans sees to it that none comes after the last release. Usable from any
+// thread.
 class OwnedValues {
  public:
+  explicit OwnedValues(std::shared_ptr<Agent> agent) : agent_(std::move(agent)) {}
+
   // Keeps the outcome of `result`. The future is None once there is a value, or else the error.
-  // For handlers only.
-  Future keep(RRefId id, const Future& result);
+  Future keep(const IncomingCall& call, const Handling& handling, const Future& result);
 
-  // The value, now or later. For handlers only.
-  Future fetch(RRefId id);
+  // Throws after close(), as does hold().
+  std::shared_ptr<OwnedValue> at(RRefId id);
 
-  // The value of an RRef whose creating call has succeeded. Throws after close().
-  Future get(RRefId id) const;
-
+  void hold(RRefId id);
   void release(RRefId id);
 
   // Releases all, and keeps nothing from now on.
@@ -31,10 +30,16 @@ class OwnedValues {
   size_t size() const;
 
  private:
-  Promise entry_for_current_call(RRefId id);
+  struct Entry {
+    std::shared_ptr<OwnedValue> value;
+    size_t handles = 1;
+  };
 
+  Entry& entry(RRefId id);
+
+  const std::shared_ptr<Agent> agent_;
   mutable std::mutex mutex_;  // Guards all below. No value is dropped under it.
-  std::unordered_map<RRefId, Promise> entries_;
+  std::unordered_map<RRefId, Entry> entries_;
   bool closed_ = false;
 };
 

@@ -6,6 +6,7 @@
 #include "farcall/jit/operators.h"
 #include "farcall/rpc/call.h"
 #include "farcall/rpc/python_runner.h"
+#include "farcall/rpc/rref_handle.h"
 
 namespace farcall::detail {
 namespace {
@@ -43,20 +44,28 @@ Future run_script(const Request& request) {
 Future run_python(const Request& request) {
   if (PythonRunner* runner = python_runner.load()) {
     return runner->run(request.name, request.args, request.kwargs,
-                       request.keep_as ? Delivery::kKeep : Delivery::kReply);
+                       request.handling.keep_as ? Delivery::kKeep : Delivery::kReply);
   }
   throw Error(ErrorKind::kInvalidArgument,
               "it is a C++ program, and cannot run a Python callable. Call an operator, a builtin "
               "or a script function there.");
 }
 
-Future run(const Request& request, const Services& services, const std::string& worker_name) {
+// What a worker's calls run with. Those that wait for a turn may outlive the callback.
+struct Server {
+  std::string worker_name;
+  Services services;
+};
+
+Future run(const std::shared_ptr<IncomingCall>& call, const Request& request,
+           const Server& server) {
+  const CallScope scope(call);
   try {
     switch (request.kind) {
       case TargetKind::kOperator:
         return run_operator(request);
       case TargetKind::kBuiltin:
-        return run_builtin(request, services);
+        return run_builtin(request, server.services);
       case TargetKind::kScript:
         return run_script(request);
       case TargetKind::kPython:
@@ -66,9 +75,25 @@ Future run(const Request& request, const Services& services, const std::string& 
   } catch (...) {
     const Error error = current_error();
     return Future::failed({error.kind(),
-                           fmt::format("on worker '{}': {}", worker_name, error.what()),
+                           fmt::format("on worker '{}': {}", server.worker_name, error.what()),
                            error.cause()});
   }
+}
+
+// As run(), once the value of the RRef that is the first argument can take its place.
+Future run_on_value(const std::shared_ptr<IncomingCall>& call, Request request,
+                    std::shared_ptr<const Server> server) {
+  std::shared_ptr<OwnedValue> owned = RRefHandle::of(*request.args[0].as_reference()).owned_value();
+  std::string name(request.name);
+  return owned->admit(call).then([call, owned, name = std::move(name), request = std::move(request),
+                                  server = std::move(server),
+                                  streams = guarded_streams()](const Future&) mutable {
+    if (call->cancelled()) throw unwanted_call_error();
+    const StreamGuard guard(streams);
+    request.name = name;
+    request.args[0] = owned->use();
+    return run(call, request, *server);
+  });
 }
 
 }  // namespace
@@ -77,13 +102,15 @@ void set_python_runner(PythonRunner& runner) { python_runner = &runner; }
 
 RequestCallback make_request_callback(std::string worker_name, Services services,
                                       std::shared_ptr<OwnedValues> owned) {
-  return [worker_name = std::move(worker_name), services = std::move(services),
-          owned = std::move(owned)](const std::shared_ptr<IncomingCall>& call,
-                                    const Message& message) {
-    const CallScope scope(call);
-    const Request request = decode_request(message);
-    const Future result = run(request, services, worker_name);
-    return request.keep_as ? owned->keep(*request.keep_as, result) : result;
+  const auto server =
+      std::make_shared<const Server>(Server{std::move(worker_name), std::move(services)});
+  return [server, owned = std::move(owned)](const std::shared_ptr<IncomingCall>& call,
+                                            const Message& message) {
+    Request request = decode_request(message);
+    const Handling handling = request.handling;
+    const Future result = handling.on_value ? run_on_value(call, std::move(request), server)
+                                            : run(call, request, *server);
+    return handling.keep_as ? owned->keep(*call, handling, result) : result;
   };
 }
 

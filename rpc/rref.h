@@ -4,6 +4,9 @@
 #include <optional>
 
 #include "farcall/core/future.h"
+#include "farcall/rpc/arguments.h"
+#include "farcall/rpc/call_options.h"
+#include "farcall/rpc/target.h"
 #include "farcall/rpc/worker_info.h"
 
 namespace farcall {
@@ -11,10 +14,13 @@ namespace detail {
 class RRefHandle;
 }
 
-// The result of remote(), which stays on the worker that computed it until the last copy of this
-// handle is gone. Dropping a handle never blocks. Usable from any thread.
+// A handle to a value that stays on its owner, for as long as any worker has such a handle or one
+// is on its way. It travels anywhere in arguments and results, even before the value is made.
+// Dropping it never blocks. Usable from any thread.
 class RRef {
  public:
+  operator Value() const { return handle_; }  // NOLINT(google-explicit-constructor)
+
   const WorkerInfo& owner() const;
   bool is_owner() const;
 
@@ -25,12 +31,31 @@ class RRef {
   // Waits for the value and returns it. Throws unless this worker is the owner.
   Value local_value() const;
 
-  // For farcall's own use. created() holds None, or the error of the creating call.
-  explicit RRef(std::shared_ptr<detail::RRefHandle> handle) : handle_(std::move(handle)) {}
-  const Future& created() const;
+  // As a Worker's, but they run on the owner, with the value before `args`. A call holds no thread
+  // while it waits for the value to be made, or for its turn.
+  Future rpc_async(const Target& target, Arguments args = {},
+                   const CallOptions& options = {}) const;
+  RRef remote(const Target& target, Arguments args = {}, const CallOptions& options = {}) const;
+  Value rpc_sync(const Target& target, Arguments args = {}, const CallOptions& options = {}) const {
+    return rpc_async(target, args, options).wait();
+  }
+
+  // Whether they refer to the same value.
+  bool operator==(const RRef& other) const;
+
+  // For farcall's own use. created() holds None, or the error of a creating call that this worker
+  // made.
+  explicit RRef(std::shared_ptr<const detail::Reference> handle) : handle_(std::move(handle)) {}
+  const std::shared_ptr<const detail::Reference>& reference() const { return handle_; }
+  Future created() const;
 
  private:
-  std::shared_ptr<detail::RRefHandle> handle_;
+  const detail::RRefHandle& handle() const;
+
+  std::shared_ptr<const detail::Reference> handle_;
 };
+
+// Throws if the value is of another kind.
+inline RRef as_rref(const Value& value) { return RRef(value.as_reference()); }
 
 }  // namespace farcall

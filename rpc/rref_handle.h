@@ -1,29 +1,62 @@
 #pragma once
 
-#include "farcall/rpc/worker_state.h"
+#include <atomic>
+#include <optional>
+
+#include "farcall/rpc/services.h"
 
 namespace farcall::detail {
 
-// What the copies of an RRef share. Its end tells the owner to release the value.
-class RRefHandle {
- public:
-  RRefHandle(std::shared_ptr<WorkerState> worker, int owner, RRefId id, Future created)
-      : worker_(std::move(worker)), owner_(owner), id_(id), created_(std::move(created)) {}
-  ~RRefHandle();
-  RRefHandle(const RRefHandle&) = delete;
-  RRefHandle& operator=(const RRefHandle&) = delete;
+class OwnedValue;
+class WorkerState;
 
- private:
-  friend class farcall::RRef;
+// What the copies of an RRef share, on one worker. Loans explains how handles are counted. Usable
+// from any thread; make it with std::make_shared.
+class RRefHandle final : public Reference, public std::enable_shared_from_this<RRefHandle> {
+ public:
+  // The creator's, which the owner counts from the start. `created` is the creating call.
+  RRefHandle(std::shared_ptr<WorkerState> worker, Address address, Future created)
+      : Reference(address), worker_(std::move(worker)), created_(std::move(created)) {}
+
+  // One from a message, whose sender vouches for it as long as `debt` lives.
+  RRefHandle(std::shared_ptr<WorkerState> worker, Address address, std::shared_ptr<void> debt)
+      : Reference(address), worker_(std::move(worker)), debt_(std::move(debt)) {}
+
+  ~RRefHandle() override;
+
+  static const RRefHandle& of(const Reference& reference) {
+    return static_cast<const RRefHandle&>(reference);
+  }
+
+  // What holders call on an owner.
+  static void add_services(Services& services, const WorkerState& worker);
+
+  WorkerState& worker() const { return *worker_; }
+  bool is_owner() const;
+
+  // The creating call, for its caller. For any other holder, a complete future.
+  Future created() const { return created_ ? *created_ : Future::ready({}); }
+
+  // Throws unless this worker is the owner.
+  std::shared_ptr<OwnedValue> owned_value() const;
 
   Value await_local(Duration timeout) const;
   Value await_fetch(Duration timeout) const;
-  void await_creation(Duration timeout) const;
+
+  // For Loans. Only the creator learns that its call timed out or never arrived, so once there are
+  // other holders it must tell the owner. The first is true, once, if the second is needed.
+  bool begins_to_share_creation() const;
+  void share_creation() const;
+  void mark_counted() { debt_.reset(); }
+
+ private:
+  void await_creation(Deadline deadline, Duration timeout) const;
+  [[noreturn]] void throw_not_made(Duration timeout) const;
 
   const std::shared_ptr<WorkerState> worker_;
-  const int owner_;
-  const RRefId id_;
-  const Future created_;
+  const std::optional<Future> created_;
+  std::shared_ptr<void> debt_;
+  mutable std::atomic<bool> was_lent_{false};
 };
 
 }  // namespace farcall::detail

@@ -8,6 +8,7 @@
 
 #include "farcall/core/future.h"
 #include "farcall/rpc/arguments.h"
+#include "farcall/rpc/call_options.h"
 #include "farcall/rpc/rref.h"
 #include "farcall/rpc/target.h"
 #include "farcall/rpc/traffic.h"
@@ -35,9 +36,9 @@ class WorkerName {
   std::variant<std::string_view, int> value_;
 };
 
-struct CallOptions {
+struct GatherOptions {
+  std::vector<WorkerName> workers;  // Who takes part. If empty, the whole group.
   std::optional<Duration> timeout;  // Zero for none. If absent, the worker's rpc_timeout.
-  Dict kwargs;
 };
 
 struct ShutdownOptions {
@@ -70,6 +71,18 @@ class Worker {
   RRef remote(WorkerName to, const Target& target, Arguments args = {},
               const CallOptions& options = {}) const;
 
+  // As rpc_async() for each of `to`, but the arguments are encoded once.
+  std::vector<Future> rpc_broadcast(const std::vector<WorkerName>& to, const Target& target,
+                                    Arguments args = {}, const CallOptions& options = {}) const;
+
+  // An RRef that this worker owns.
+  RRef make_rref(Value value) const;
+
+  // Waits until each worker that takes part has made its matching call, and returns their values in
+  // the order of `workers`, or else of rank. Throws on them all if one of them dies first.
+  List all_gather(const Value& value, const GatherOptions& options = {}) const;
+  void barrier(const GatherOptions& options = {}) const { all_gather({}, options); }
+
   // Leaves the group, and fails the calls that are still unanswered with kCancelled. It has left
   // even if it throws, as it does on a time-out. Later shutdowns do nothing.
   void shutdown(const ShutdownOptions& options = {});
@@ -83,11 +96,15 @@ class Worker {
   void start();
   bool has_shut_down() const;
   Duration rpc_timeout() const;
+  void set_rpc_timeout(Duration timeout);
   detail::Traffic traffic() const;
   size_t pending_calls() const;
   size_t owned_values() const;
+  size_t open_loans() const;
 
  private:
+  std::vector<int> ranks_of(const std::vector<WorkerName>& workers) const;
+
   const std::shared_ptr<detail::WorkerState> state_;
 };
 

@@ -2,14 +2,21 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "farcall/core/blocking.h"
 #include "farcall/core/future_state.h"
+#include "farcall/core/layout.h"
+#include "farcall/rpc/request_callback.h"
+#include "farcall/rpc/rref_handle.h"
 
 namespace farcall::detail {
 namespace {
 
-// An RRef's id is its maker's rank above this many bits of count.
+// An RRef's id is its maker's rank above this many bits of count, and a bit that tells every holder
+// to keep its calls in order.
 constexpr int kRRefCountBits = 44;
+constexpr RRefId kActorBit = RRefId{1} << 62;
 
 std::string describe(const std::vector<WorkerInfo>& members) {
   constexpr size_t kMaxListed = 8;
@@ -24,9 +31,12 @@ std::string describe(const std::vector<WorkerInfo>& members) {
 }  // namespace
 
 std::shared_ptr<WorkerState> WorkerState::make(std::shared_ptr<Agent> agent, Duration rpc_timeout) {
-  return {new WorkerState(std::move(agent), rpc_timeout), [](WorkerState* state) {
-            if (!state->inherited()) delete state;
-          }};
+  std::shared_ptr<WorkerState> made(new WorkerState(std::move(agent), rpc_timeout),
+                                    [](WorkerState* state) {
+                                      if (!state->inherited()) delete state;
+                                    });
+  made->loans_ = std::make_shared<Loans>(made, made->agent_);
+  return made;
 }
 
 WorkerState::WorkerState(std::shared_ptr<Agent> agent, Duration rpc_timeout)
@@ -53,11 +63,10 @@ const WorkerInfo& WorkerState::member(int rank) const {
 void WorkerState::start() {
   Services services;
   group_shutdown_.add_services(services);
-  services[kFetchService] = make_builtin(
-      kFetchService, std::function([owned = owned_](RRefId id) { return owned->fetch(id); }));
-  services[kReleaseService] = make_builtin(
-      kReleaseService, std::function([owned = owned_](RRefId id) { owned->release(id); }));
-  agent_->start(make_request_callback(agent_->self().name, std::move(services), owned_));
+  gatherings_->add_services(services);
+  loans_->add_services(services);
+  RRefHandle::add_services(services, *this);
+  agent_->start(make_request_callback(agent_->self().name, std::move(services), owned_), loans_);
 }
 
 void WorkerState::require_usable() const {
@@ -77,36 +86,115 @@ void WorkerState::require_usable() const {
 }
 
 Future WorkerState::call(int rank, const Target& target, Arguments args, const CallOptions& options,
-                         std::optional<RRefId> keep_as) {
-  require_usable();
-  const Duration timeout = options.timeout.value_or(rpc_timeout_);
-  if (timeout < Duration::zero()) {
-    throw Error(ErrorKind::kInvalidArgument, "a time-out cannot be negative. Zero means none.");
+                         const Handling& handling) {
+  CallSettings settings = settings_for(options, handling);
+  if (handling.on_value) {
+    const RRefId id = args[0].as_reference()->address().id;
+    if ((id & kActorBit) != 0) settings.sequence = id;
   }
-  const ScriptAt place{rank, target.script().get()};
-  const bool with_source = target.script() && !has_script(place);
+  const bool with_source = lacks_script(rank, target);
   Future reply = agent_->call(
-      rank, encode_request(target, args, options.kwargs, keep_as, with_source), {timeout});
-  if (with_source) note_script_on_success(place, reply);
+      rank, encode_request(target, args, options.kwargs, handling, with_source), settings);
+  if (with_source) note_script_on_success(rank, target, reply);
   return reply;
 }
 
-bool WorkerState::has_script(const ScriptAt& place) {
+RRef WorkerState::remote(int rank, const Target& target, Arguments args, const CallOptions& options,
+                         Handling handling) {
+  if (options.max_concurrency.value_or(1) < 1) {
+    throw Error(
+        ErrorKind::kInvalidArgument,
+        fmt::format("max_concurrency must be at least 1, but is {}. Leave it out for no limit.",
+                    *options.max_concurrency));
+  }
+  const RRefId id = new_rref_id(options.max_concurrency == 1);
+  handling.keep_as = id;
+  handling.max_concurrency = options.max_concurrency.value_or(0);
+  Future created = call(rank, target, args, options, handling);
+  return RRef(std::make_shared<RRefHandle>(shared_from_this(), Reference::Address{id, rank},
+                                           std::move(created)));
+}
+
+std::vector<Future> WorkerState::broadcast(const std::vector<int>& ranks, const Target& target,
+                                           Arguments args, const CallOptions& options) {
+  const CallSettings settings = settings_for(options, {});
+  const bool with_source =
+      std::ranges::any_of(ranks, [&](int rank) { return lacks_script(rank, target); });
+  Message request = encode_request(target, args, options.kwargs, {}, with_source);
+  for (Tensor& tensor : request.tensors) {
+    if (tensor.device().is_cpu()) tensor = densify(tensor);
+  }
+  std::vector<Future> replies;
+  replies.reserve(ranks.size());
+  for (const int rank : ranks) {
+    replies.push_back(agent_->call(rank, request, settings));
+    if (with_source) note_script_on_success(rank, target, replies.back());
+  }
+  return replies;
+}
+
+RRef WorkerState::make_rref(Value value) {
+  require_usable();
+  const Reference::Address address{new_rref_id(false), agent_->self().id};
+  owned_->at(address.id)->settle(Future::ready(std::move(value)), 0);
+  return RRef(std::make_shared<RRefHandle>(shared_from_this(), address, Future::ready({})));
+}
+
+List WorkerState::all_gather(const Value& own, std::vector<int> ranks,
+                             std::optional<Duration> timeout) {
+  require_usable();
+  const std::vector<int> given = ranks;
+  std::ranges::sort(ranks);
+  if (std::ranges::adjacent_find(ranks) != ranks.end() ||
+      !std::ranges::binary_search(ranks, agent_->self().id)) {
+    throw Error(
+        ErrorKind::kInvalidArgument,
+        fmt::format("the workers of a barrier() or an all_gather() must each be named once, "
+                    "and include its caller, '{}'",
+                    agent_->self().name));
+  }
+  const List by_rank = gatherings_->gather(ranks, own, checked_timeout(timeout));
+  List values;
+  values.reserve(given.size());
+  for (const int rank : given) {
+    values.push_back(by_rank.at(std::ranges::lower_bound(ranks, rank) - ranks.begin()));
+  }
+  return values;
+}
+
+Duration WorkerState::checked_timeout(std::optional<Duration> timeout) const {
+  if (!timeout || *timeout >= Duration::zero()) return timeout.value_or(rpc_timeout());
+  throw Error(ErrorKind::kInvalidArgument, "a time-out cannot be negative. Zero means none.");
+}
+
+CallSettings WorkerState::settings_for(const CallOptions& options, const Handling& handling) const {
+  require_usable();
+  if (options.max_concurrency && !handling.keep_as) {
+    throw Error(ErrorKind::kInvalidArgument,
+                "max_concurrency limits the calls through an RRef, so only remote() takes it");
+  }
+  return {checked_timeout(options.timeout)};
+}
+
+RRefId WorkerState::new_rref_id(bool is_actor) {
+  const RRefId maker = static_cast<RRefId>(agent_->self().id) << kRRefCountBits;
+  return (is_actor ? kActorBit : 0) | maker | ++rrefs_made_;
+}
+
+bool WorkerState::lacks_script(int rank, const Target& target) {
+  if (!target.script()) return false;
   const std::lock_guard lock(scripts_mutex_);
-  return scripts_sent_.contains(place);
+  return !scripts_sent_.contains({rank, target.script().get()});
 }
 
 // Only success proves that the callee has read the source: a call may be dropped or overtaken.
-void WorkerState::note_script_on_success(const ScriptAt& place, const Future& call) {
+void WorkerState::note_script_on_success(int rank, const Target& target, const Future& call) {
+  const ScriptAt place{rank, target.script().get()};
   call.add_callback([self = shared_from_this(), place](const Future& done) {
     if (done.state()->peek_error()) return;
     const std::lock_guard lock(self->scripts_mutex_);
     self->scripts_sent_.insert(place);
   });
-}
-
-RRefId WorkerState::new_rref_id() {
-  return (static_cast<RRefId>(agent_->self().id) << kRRefCountBits) + ++rrefs_made_;
 }
 
 void WorkerState::shutdown(const ShutdownOptions& options) {
@@ -127,8 +215,10 @@ void WorkerState::shutdown(const ShutdownOptions& options) {
 
 void WorkerState::close() {
   closed_ = true;
+  loans_->close();
   agent_->close();
   owned_->close();
+  gatherings_->close();
 }
 
 }  // namespace farcall::detail

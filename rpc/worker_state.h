@@ -5,13 +5,13 @@
 #include <unordered_map>
 
 #include "farcall/core/process.h"
+#include "farcall/rpc/gatherings.h"
 #include "farcall/rpc/group_shutdown.h"
+#include "farcall/rpc/loans.h"
+#include "farcall/rpc/owned_values.h"
 #include "farcall/rpc/worker.h"
 
 namespace farcall::detail {
-
-inline constexpr const char* kFetchService = "farcall.fetch";
-inline constexpr const char* kReleaseService = "farcall.release";
 
 // What a Worker and its RRefs share. Usable from any thread.
 class WorkerState : public std::enable_shared_from_this<WorkerState> {
@@ -20,8 +20,10 @@ class WorkerState : public std::enable_shared_from_this<WorkerState> {
   static std::shared_ptr<WorkerState> make(std::shared_ptr<Agent> agent, Duration rpc_timeout);
 
   Agent& agent() const { return *agent_; }
-  OwnedValues& owned() const { return *owned_; }
+  const std::shared_ptr<OwnedValues>& owned() const { return owned_; }
+  Loans& loans() const { return *loans_; }
   Duration rpc_timeout() const { return rpc_timeout_; }
+  void set_rpc_timeout(Duration timeout) { rpc_timeout_ = timeout; }
   bool has_shut_down() const { return closed_; }
   bool inherited() const { return generation_ != fork_generation(); }
 
@@ -35,10 +37,13 @@ class WorkerState : public std::enable_shared_from_this<WorkerState> {
   void require_usable() const;
 
   Future call(int rank, const Target& target, Arguments args, const CallOptions& options,
-              std::optional<RRefId> keep_as = std::nullopt);
-
-  // Unique in the group.
-  RRefId new_rref_id();
+              const Handling& handling = {});
+  RRef remote(int rank, const Target& target, Arguments args, const CallOptions& options,
+              Handling handling = {});
+  std::vector<Future> broadcast(const std::vector<int>& ranks, const Target& target, Arguments args,
+                                const CallOptions& options);
+  RRef make_rref(Value value);
+  List all_gather(const Value& own, std::vector<int> ranks, std::optional<Duration> timeout);
 
   void shutdown(const ShutdownOptions& options);
 
@@ -46,14 +51,19 @@ class WorkerState : public std::enable_shared_from_this<WorkerState> {
   using ScriptAt = std::pair<int, const jit::ScriptFunction*>;
 
   WorkerState(std::shared_ptr<Agent> agent, Duration rpc_timeout);
-  bool has_script(const ScriptAt& place);
-  void note_script_on_success(const ScriptAt& place, const Future& call);
+  Duration checked_timeout(std::optional<Duration> timeout) const;
+  CallSettings settings_for(const CallOptions& options, const Handling& handling) const;
+  RRefId new_rref_id(bool is_actor);
+  bool lacks_script(int rank, const Target& target);
+  void note_script_on_success(int rank, const Target& target, const Future& call);
   void close();
 
   const std::shared_ptr<Agent> agent_;
-  const Duration rpc_timeout_;
+  std::atomic<Duration> rpc_timeout_;
   const uint32_t generation_ = fork_generation();
-  const std::shared_ptr<OwnedValues> owned_ = std::make_shared<OwnedValues>();
+  const std::shared_ptr<OwnedValues> owned_ = std::make_shared<OwnedValues>(agent_);
+  const std::shared_ptr<Gatherings> gatherings_ = std::make_shared<Gatherings>(agent_);
+  std::shared_ptr<Loans> loans_;                     // Constant once made.
   std::unordered_map<std::string_view, int> ranks_;  // Constant once made.
   GroupShutdown group_shutdown_;
   std::atomic<uint64_t> rrefs_made_{0};

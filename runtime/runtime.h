@@ -40,6 +40,19 @@ inline RRef remote(WorkerName to, const Target& target, Arguments args = {},
   return current_worker()->remote(to, target, args, options);
 }
 
+inline std::vector<Future> rpc_broadcast(const std::vector<WorkerName>& to, const Target& target,
+                                         Arguments args = {}, const CallOptions& options = {}) {
+  return current_worker()->rpc_broadcast(to, target, args, options);
+}
+
+inline RRef make_rref(Value value) { return current_worker()->make_rref(std::move(value)); }
+
+inline List all_gather(const Value& value, const GatherOptions& options = {}) {
+  return current_worker()->all_gather(value, options);
+}
+
+inline void barrier(const GatherOptions& options = {}) { current_worker()->barrier(options); }
+
 namespace detail {
 
 // As current_worker(), but null instead of throwing.

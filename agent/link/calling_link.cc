@@ -54,12 +54,13 @@ Future CallingLink::call(Message request, const CallSettings& settings) {
   Parcel parcel{.type = ParcelType::kRequest,
                 .id = last_id_.fetch_add(1, kRelaxed) + 1,
                 .deadline = timed ? now + settings.timeout : kNever,
+                .sequence = settings.sequence,
                 .housekeeping = settings.housekeeping,
                 .message = std::move(request)};
   if (!settings.housekeeping && !pending_.has_credit()) {
     if (auto error = await_credit(parcel.deadline, settings.timeout)) return Future::failed(*error);
   }
-  const bool on_device = pack(parcel);
+  const bool on_device = prepare(parcel);
   apply_device_map(parcel, device_map_);
 
   auto future = std::make_shared<FutureState>(shared_as<CallingLink>(), parcel.id);
@@ -69,8 +70,9 @@ Future CallingLink::call(Message request, const CallSettings& settings) {
   if (added.needs_alarm) set_alarm(parcel.deadline);
   if (added.refusal) {
     fail(claim, *added.refusal);
-  } else if (on_device) {
-    send_staged(std::move(parcel));
+  } else if (on_device || (parcel.sequence != 0 && !behind_staging_.is_idle(parcel.sequence))) {
+    if (parcel.sequence != 0) behind_staging_.enlist(parcel.sequence, parcel.id);
+    on_device ? send_staged(std::move(parcel)) : send_in_turn(std::move(parcel));
   } else {
     send_request(std::move(parcel), now);
   }
@@ -93,16 +95,13 @@ void CallingLink::send_request(Parcel parcel, Deadline now) {
 }
 
 void CallingLink::send_staged(Parcel parcel) {
-  const auto self = shared_as<CallingLink>();
-  const auto staged = [self, id = parcel.id](Parcel ready, const std::optional<Error>& error) {
-    if (!error && !self->pending_.is_claimed(id)) {
-      self->send_promptly(std::move(ready));
-      self->check_on_soon();
-      // A cancellation that has slipped in between was sent too early to mean anything.
-      if (self->pending_.is_claimed(id)) self->send_promptly({ParcelType::kCancel, id});
-    } else if (const std::optional<Claim> call = self->pending_.answer(id)) {
-      self->fail(*call, *error);
+  const auto staged = [self = shared_as<CallingLink>(), id = parcel.id, sequence = parcel.sequence](
+                          Parcel ready, const std::optional<Error>& error) {
+    if (error) {
+      if (const std::optional<Claim> call = self->pending_.answer(id)) self->fail(*call, *error);
+      ready = {.id = id, .sequence = sequence};  // It is not sent, but its turn must pass.
     }
+    self->send_in_turn(std::move(ready));
   };
   try {
     if (!ThreadDuty::any()) context_->current_device = device_backend().current_device();
@@ -115,6 +114,27 @@ void CallingLink::send_staged(Parcel parcel) {
   } catch (...) {
     staged({}, current_error());
   }
+}
+
+void CallingLink::send_in_turn(Parcel parcel) {
+  const uint64_t sequence = parcel.sequence;
+  if (sequence == 0) return send_late(std::move(parcel));
+  const uint64_t id = parcel.id;
+  std::optional<Parcel> next = behind_staging_.ready(sequence, id, std::move(parcel));
+  for (; next; next = behind_staging_.advance(sequence)) send_late(*std::move(next));
+}
+
+// For a call that may have been settled since it was made.
+void CallingLink::send_late(Parcel parcel) {
+  const uint64_t id = parcel.id;
+  if (pending_.is_claimed(id)) {
+    pending_.answer(id);
+    return;
+  }
+  send_promptly(std::move(parcel));
+  check_on_soon();
+  // A cancellation that has slipped in between was sent too early to mean anything.
+  if (pending_.is_claimed(id)) send_promptly({ParcelType::kCancel, id});
 }
 
 std::optional<Error> CallingLink::await_credit(Deadline deadline, Duration timeout) {

@@ -2,6 +2,7 @@
 
 #include "farcall/agent/link/link.h"
 #include "farcall/agent/link/pending_calls.h"
+#include "farcall/agent/link/sequences.h"
 #include "farcall/core/device_map.h"
 
 namespace farcall::detail {
@@ -33,6 +34,8 @@ class CallingLink final : public Link, public FutureSource {
   std::optional<Error> await_credit(Deadline deadline, Duration timeout);
   void send_request(Parcel parcel, Deadline now);
   void send_staged(Parcel parcel);
+  void send_in_turn(Parcel parcel);
+  void send_late(Parcel parcel);
   void set_alarm(Deadline when);
   void expire(Deadline alarm);
   Error timeout_error(Duration timeout) const;
@@ -49,6 +52,7 @@ class CallingLink final : public Link, public FutureSource {
   const DeviceMap device_map_;
   DeviceMap inverse_map_;  // Constant once made.
   PendingCalls pending_;
+  Sequences<Parcel> behind_staging_;
   std::atomic<uint64_t> last_id_{0};
   std::atomic<int> starved_callers_{0};
 

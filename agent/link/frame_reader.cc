@@ -49,6 +49,8 @@ void FrameReader::begin_parcel() {
   }
   parcel_.type = header_.type;
   parcel_.id = header_.id;
+  parcel_.sequence = header_.sequence;
+  parcel_.loan = header_.loan;
   parcel_.housekeeping = header_.housekeeping != 0;
   parcel_.body_is_last_tensor = header_.body_is_last_tensor != 0;
   if (header_.nanoseconds_left >= 0 || header_.type == ParcelType::kPong) read_times();

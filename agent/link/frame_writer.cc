@@ -27,6 +27,8 @@ std::vector<Tensor> FrameWriter::add(Parcel parcel, size_t inline_bytes) {
   frame.header = {parcel.id,
                   nanoseconds_left(parcel.deadline, now),
                   std::chrono::nanoseconds(now.time_since_epoch()).count(),
+                  parcel.sequence,
+                  parcel.loan,
                   static_cast<uint32_t>(frame.table.size()),
                   static_cast<uint32_t>(frame.body.size()),
                   parcel.type,

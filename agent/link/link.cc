@@ -69,9 +69,17 @@ void Link::check_pulse(int max_silent_checks) {
   }
 }
 
+bool Link::prepare(Parcel& parcel) const {
+  if (!parcel.message.references.empty()) context_->lending->check(parcel.message.references);
+  return pack(parcel);
+}
+
 bool Link::send(Parcel parcel, bool more_follows) {
   std::vector<Tensor> spent;
   try {
+    if (!parcel.message.references.empty() && !closed_) {
+      parcel.loan = context_->lending->lend(std::exchange(parcel.message.references, {}));
+    }
     const std::lock_guard lock(write_mutex_);
     if (closed_) return false;
     if (!wire_) {
@@ -153,8 +161,9 @@ bool Link::pump_wire(Tasks& due) {
       send_promptly({ParcelType::kPong, id});
       continue;
     }
+    on_announced(frame->parcel);
     if (frame->by_channel.empty()) {
-      on_parcel(std::move(frame->parcel), due);
+      deliver(std::move(frame->parcel), due);
       continue;
     }
     if (!channel_ || !incomplete_.try_emplace(id, std::move(frame->parcel)).second) {
@@ -168,9 +177,14 @@ bool Link::pump_wire(Tasks& due) {
 
 bool Link::pump_channel(Tasks& due) {
   if (!channel_->pump(arrived_)) return false;
-  for (const uint64_t id : arrived_) on_parcel(std::move(incomplete_.extract(id).mapped()), due);
+  for (const uint64_t id : arrived_) deliver(std::move(incomplete_.extract(id).mapped()), due);
   arrived_.clear();
   return true;
+}
+
+void Link::deliver(Parcel parcel, Tasks& due) {
+  if (parcel.loan != 0) parcel.message.borrower = context_->lending->borrow(peer_.id, parcel.loan);
+  on_parcel(std::move(parcel), due);
 }
 
 Pollable::Need Link::need() {

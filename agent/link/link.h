@@ -38,6 +38,9 @@ class Link : public Pollable {
     return std::static_pointer_cast<Self>(shared_from_this());
   }
 
+  // pack(), and throws as well if the parcel's RRefs are not this worker's to send.
+  bool prepare(Parcel& parcel) const;
+
   // Writes at once what the wire takes, unless `more_follows` and it pays to wait for that. True if
   // something is left, which moves only when the link is polled.
   [[nodiscard]] bool send(Parcel parcel, bool more_follows = false);
@@ -55,7 +58,9 @@ class Link : public Pollable {
   const std::shared_ptr<LinkContext> context_;
 
  private:
-  // Called by the holder. Throwing closes the link.
+  // Called by the holder. Throwing closes the link. Parcels are announced in the order sent, before
+  // their large tensors have come.
+  virtual void on_announced(const Parcel&) {}
   virtual void on_parcel(Parcel parcel, Tasks& due) = 0;
   virtual Need need_for_calls() = 0;
 
@@ -73,6 +78,7 @@ class Link : public Pollable {
   size_t flush(std::vector<Tensor>& spent);
   bool pump_wire(Tasks& due);
   bool pump_channel(Tasks& due);
+  void deliver(Parcel parcel, Tasks& due);
   void free_resources();
 
   const WorkerInfo peer_;

@@ -28,7 +28,10 @@ struct LinkContext {
 
   const std::shared_ptr<Reactor> reactor;
   const std::shared_ptr<EventLoop> loop = std::make_shared<EventLoop>("farcall-loop");
-  RequestCallback request_callback;  // Set before there is a link to serve.
+
+  // Set before there is a link.
+  RequestCallback request_callback;
+  std::shared_ptr<Lending> lending;
 
   // Each thread has a current device of its own, so the worker's is that of the program's thread
   // that started it, or that last sent a device tensor.

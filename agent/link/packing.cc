@@ -136,6 +136,19 @@ void stage_out(Parcel parcel, std::function<void(Parcel, std::optional<Error>)> 
   });
 }
 
+void snapshot(std::vector<Tensor>& tensors, const std::shared_ptr<void>& until_staged) {
+  for (Tensor& tensor : tensors) {
+    if (!on_device(tensor)) {
+      tensor = copy_with_strides(tensor, dense_strides_like(tensor.sizes(), tensor.strides()));
+      continue;
+    }
+    TensorImpl view = tensor.impl();
+    view.storage = {view.storage.get(),
+                    [kept = std::pair(view.storage, until_staged)](Storage*) {}};
+    tensor = Tensor(std::move(view));
+  }
+}
+
 void apply_device_map(Parcel& parcel, const DeviceMap& map) {
   if (map.empty() && parcel.placements.empty()) return;
   const size_t count = parcel.message.tensors.size();

@@ -18,6 +18,10 @@ bool pack(Parcel& parcel);
 // on a thread that must not block. If this throws, it never does.
 void stage_out(Parcel parcel, std::function<void(Parcel, std::optional<Error>)> done);
 
+// Lets go of the tensors' memory without waiting for a peer to read it. Those on the host are
+// copied, and those on a device keep `until_staged` alive.
+void snapshot(std::vector<Tensor>& tensors, const std::shared_ptr<void>& until_staged);
+
 // Turns where the tensors are into where they land.
 void apply_device_map(Parcel& parcel, const DeviceMap& map);
 

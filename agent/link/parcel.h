@@ -20,6 +20,8 @@ struct Parcel {
   ParcelType type = ParcelType::kPing;
   uint64_t id = 0;  // Of the call. Never reused on a link.
   Deadline deadline = kNever;
+  uint64_t sequence = 0;
+  uint32_t loan = 0;  // Stands for the message's references while it travels.
   bool housekeeping = false;
   bool body_is_last_tensor = false;
   bool may_be_overdue = false;  // It seems to have spent all its time on the way.

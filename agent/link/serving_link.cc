@@ -6,24 +6,17 @@
 #include "farcall/core/future_state.h"
 
 namespace farcall::detail {
-namespace {
-
-Error unwanted_error() {
-  // A caller who is still listening has not cancelled, so its time is up.
-  return {ErrorKind::kTimeout,
-          "the call timed out before it could run. Pass a longer timeout, or 0 for none."};
-}
-
-}  // namespace
 
 struct ServingLink::ServedCall : IncomingCall {
   ServedCall(const WorkerInfo& caller, Parcel parcel)
       : IncomingCall(caller, parcel.deadline),
         id(parcel.id),
+        sequence(parcel.sequence),
         housekeeping(parcel.housekeeping),
         request(std::move(parcel)) {}
 
   const uint64_t id;
+  const uint64_t sequence;
   const bool housekeeping;
   Parcel request;  // For the task that serves it.
 
@@ -33,6 +26,10 @@ struct ServingLink::ServedCall : IncomingCall {
   std::atomic<bool> is_parked{false};
   std::atomic<bool> answered{false};
 };
+
+void ServingLink::on_announced(const Parcel& parcel) {
+  if (parcel.sequence != 0) sequences_.enlist(parcel.sequence, parcel.id);
+}
 
 void ServingLink::on_parcel(Parcel parcel, Tasks& due) {
   switch (parcel.type) {
@@ -61,7 +58,7 @@ void ServingLink::on_request(Parcel parcel, Tasks& due) {
   // If the caller has given up, its word of that is ahead of its answer to a ping.
   call->awaits_pong = true;
   send_promptly({ParcelType::kPing, call->id});
-  set_parked(*call);
+  if (call->sequence == 0) set_parked(*call);  // Otherwise it must stay, to pass its turn on.
 }
 
 void ServingLink::on_pong(uint64_t id, Tasks& due) {
@@ -89,8 +86,10 @@ bool ServingLink::has_open_calls() {
 
 void ServingLink::start(CallPointer call, Tasks& due) {
   Executor* executor = (call->housekeeping ? context_->callbacks : context_->handlers).get();
-  due.push_back(
-      {executor, [self = shared_as<ServingLink>(), call = std::move(call)] { self->serve(call); }});
+  if (call->sequence != 0 && !sequences_.ready(call->sequence, call->id, call)) return;
+  due.push_back({executor, [self = shared_as<ServingLink>(), call = std::move(call)]() mutable {
+                   self->serve_in_turn(std::move(call));
+                 }});
 }
 
 void ServingLink::on_closed(const Error&) {
@@ -108,6 +107,13 @@ void ServingLink::abandon(ServedCall& call) {
   if (call.is_parked) answer_unwanted(call);
 }
 
+void ServingLink::serve_in_turn(CallPointer call) {
+  while (call) {
+    serve(call);
+    call = call->sequence == 0 ? nullptr : sequences_.advance(call->sequence).value_or(nullptr);
+  }
+}
+
 void ServingLink::serve(const CallPointer& call) {
   run(call).add_callback(
       [self = shared_as<ServingLink>(), call](const Future& done) { self->answer(*call, done); });
@@ -122,7 +128,7 @@ void ServingLink::set_parked(ServedCall& call) {
 
 Future ServingLink::run(const CallPointer& call) {
   try {
-    if (call->cancelled()) return Future::failed(unwanted_error());
+    if (call->cancelled()) return Future::failed(unwanted_call_error());
     if (!needs_unpacking(call->request)) {
       return context_->request_callback(call, call->request.message);
     }
@@ -135,15 +141,17 @@ Future ServingLink::run(const CallPointer& call) {
 
 void ServingLink::answer(ServedCall& call, const Future& result) {
   result.state()->mark_read();
+  const std::shared_ptr<void> turn = call.take_turn();
   if (!claim(call)) return;
   try {
     if (call.abandoned()) {
-      send_error(call.id, unwanted_error());
+      send_error(call.id, unwanted_call_error());
     } else if (const std::optional<Error>& error = result.state()->peek_error()) {
       send_error(call.id, *error);
     } else {
-      send_answer(
-          {.type = ParcelType::kResult, .id = call.id, .message = encode_result(result.value())});
+      Message reply = encode_result(result.value());
+      if (turn) snapshot(reply.tensors, turn);
+      send_answer({.type = ParcelType::kResult, .id = call.id, .message = std::move(reply)});
     }
   } catch (...) {
     const Error error = current_error();
@@ -154,7 +162,7 @@ void ServingLink::answer(ServedCall& call, const Future& result) {
 
 void ServingLink::answer_unwanted(ServedCall& call) {
   if (!claim(call)) return;
-  send_error(call.id, unwanted_error());
+  send_error(call.id, unwanted_call_error());
   if (!call.housekeeping) ++context_->calls_ended;
 }
 
@@ -171,7 +179,7 @@ void ServingLink::send_error(uint64_t id, const Error& error) {
 
 // The streams that are current here have waited for the handler's events.
 void ServingLink::send_answer(Parcel parcel) {
-  if (!pack(parcel)) return send_promptly(std::move(parcel), Reactor::has_more_tasks());
+  if (!prepare(parcel)) return send_promptly(std::move(parcel), Reactor::has_more_tasks());
   stage(std::move(parcel),
         [self = shared_as<ServingLink>()](Parcel staged, const std::optional<Error>& error) {
           error ? self->send_error(staged.id, *error) : self->send_promptly(std::move(staged));

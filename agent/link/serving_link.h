@@ -1,6 +1,7 @@
 #pragma once
 
 #include "farcall/agent/link/link.h"
+#include "farcall/agent/link/sequences.h"
 
 namespace farcall::detail {
 
@@ -17,6 +18,7 @@ class ServingLink final : public Link {
   struct ServedCall;
   using CallPointer = std::shared_ptr<ServedCall>;
 
+  void on_announced(const Parcel& parcel) override;
   void on_parcel(Parcel parcel, Tasks& due) override;
   Need need_for_calls() override { return Need::kPromptly; }
   bool has_open_calls() override;
@@ -29,6 +31,7 @@ class ServingLink final : public Link {
   void start(CallPointer call, Tasks& due);
   void set_parked(ServedCall& call);
   void abandon(ServedCall& call);
+  void serve_in_turn(CallPointer call);
   void serve(const CallPointer& call);
   Future run(const CallPointer& call);
 
@@ -40,6 +43,7 @@ class ServingLink final : public Link {
   void send_answer(Parcel parcel);
 
   const std::function<void(ServingLink&)> closed_callback_;
+  Sequences<CallPointer> sequences_;
 
   std::mutex mutex_;  // Guards all below. No other lock is taken under it.
   std::unordered_map<uint64_t, CallPointer> unanswered_;

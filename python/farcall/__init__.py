@@ -1,7 +1,22 @@
 """Calls functions in other processes, with tensors as arguments and results."""
 
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
 from farcall import functions, ops
-from farcall._core import Future, RRef, WorkerInfo, get_worker_info, remote, rpc_async, rpc_sync
+from farcall._core import (
+    Future,
+    RRef,
+    WorkerInfo,
+    all_gather,
+    barrier,
+    get_worker_info,
+    get_worker_infos,
+    remote,
+    rpc_async,
+    rpc_broadcast,
+    rpc_sync,
+)
 from farcall._core import traffic as _traffic  # noqa: F401
 from farcall._current_call import current_call
 from farcall._errors import (
@@ -17,6 +32,7 @@ from farcall._lifecycle import init_rpc, shutdown
 from farcall._options import BackendType, Options
 from farcall._script import script
 from farcall._targets import builtin, load_library
+from farcall._waiting import wait_all, wait_any
 
 TensorPipeRpcBackendOptions = Options
 
@@ -34,16 +50,28 @@ __all__ = [
     "ScriptError",
     "TensorPipeRpcBackendOptions",
     "WorkerInfo",
+    "all_gather",
+    "barrier",
     "builtin",
     "current_call",
     "functions",
     "get_worker_info",
+    "get_worker_infos",
     "init_rpc",
     "load_library",
     "ops",
     "remote",
     "rpc_async",
+    "rpc_broadcast",
     "rpc_sync",
     "script",
     "shutdown",
+    "wait_all",
+    "wait_any",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    if name in ("autograd", "compat", "nn", "optim"):  # On first use, since they import torch.
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

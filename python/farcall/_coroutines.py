@@ -9,7 +9,7 @@ from collections.abc import Coroutine, Generator
 from typing import Any, TypeVar
 
 from farcall import _torch_modes
-from farcall._core import Call, Future, torch_uses_cuda
+from farcall._core import Call, Future, as_future, torch_uses_cuda
 from farcall._current_call import coroutine_call
 
 T = TypeVar("T")
@@ -43,8 +43,8 @@ async def _serve(handler: Coroutine[Any, Any, T], call: Call, result: Future[T])
     coroutine_call.set(call)
     try:
         value = await handler
-        if isinstance(value, Future):
-            value = await value
+        if (future := as_future(value)) is not None:
+            value = await future
     except GeneratorExit:
         raise
     except BaseException as error:  # A SystemExit would otherwise end the loop.

@@ -2,9 +2,13 @@
 
 import contextlib
 import traceback
+from collections.abc import Callable
 
 from farcall import _pickling
 from farcall._errors import BY_KIND, RemoteTraceback
+
+# Applied to each exception that another worker raised. farcall.compat replaces it.
+adapt_remote: Callable[[Exception], Exception] = lambda exception: exception  # noqa: E731
 
 
 def encode(exception: BaseException) -> tuple[int, str, bytes | None]:
@@ -30,6 +34,7 @@ def decode(kind: int, text: str, pickled: bytes | None) -> BaseException:
         with contextlib.suppress(Exception):  # Its class may not exist here.
             exception = _pickling.loads(pickled, [])
             if isinstance(exception, Exception):
+                exception = adapt_remote(exception)
                 exception.__cause__ = RemoteTraceback(text)
                 return exception
     return BY_KIND[kind](text)

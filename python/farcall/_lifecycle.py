@@ -1,8 +1,13 @@
 """Joining a group and leaving it."""
 
+from collections.abc import Callable
+
 from farcall import _core, _torch_store
 from farcall._errors import InvalidArgument
 from farcall._options import BackendType, Options, device_index
+
+# Each drops what a module has kept for the group.
+after_shutdown: list[Callable[[], None]] = [_torch_store.release]
 
 
 def init_rpc(
@@ -50,4 +55,6 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     try:
         _core.leave(graceful, timeout)
     finally:
-        _torch_store.release()
+        if not _core.has_worker():  # There still is one if a handler's shutdown was refused.
+            for clean_up in after_shutdown:
+                clean_up()

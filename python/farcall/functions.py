@@ -5,23 +5,24 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from farcall._core import Future
+from farcall._names import is_instance
 
 __all__ = ["async_execution"]
 
 _P = ParamSpec("_P")
-_T = TypeVar("_T")
+_F = TypeVar("_F")
 
 
-def async_execution(fn: Callable[_P, Future[_T]]) -> Callable[_P, Future[_T]]:
-    """Marks a handler that returns a Future. Its thread is free at once, and the call is answered
-    when that future completes."""
+def async_execution(fn: Callable[_P, _F]) -> Callable[_P, _F]:
+    """Marks a handler that returns a future, ours or torch's. Its thread is free at once, and the
+    call is answered when that future completes."""
 
     @functools.wraps(fn)
-    def handler(*args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+    def handler(*args: _P.args, **kwargs: _P.kwargs) -> _F:
         future = fn(*args, **kwargs)
-        if not isinstance(future, Future):
+        if not (isinstance(future, Future) or is_instance(future, "torch._C", "Future")):
             raise TypeError(
-                f"{fn!r} is marked async_execution, so it must return a farcall.Future, but it "
+                f"{fn!r} is marked async_execution, so it must return a future, but it "
                 f"returned {type(future).__module__}.{type(future).__qualname__}. Return what "
                 "rpc_async() or then() gives, or make one with farcall.Future()."
             )

@@ -1,8 +1,10 @@
-#include <nanobind/stl/string.h>
+#include <nanobind/stl/optional.h>
 
 #include "farcall/python/bindings.h"
 #include "farcall/python/future.h"
 #include "farcall/python/gil.h"
+#include "farcall/python/recorder.h"
+#include "farcall/python/rref.h"
 #include "farcall/python/streams.h"
 #include "farcall/python/targets.h"
 #include "farcall/python/to_python.h"
@@ -12,25 +14,30 @@
 namespace farcall::detail::py {
 namespace {
 
-// The arguments of rpc_sync(), rpc_async() and remote(), translated so that the call can start with
-// the GIL released. The Python objects must outlive it.
+// What a call runs, as Python gave it.
+struct Invocation {
+  nb::handle function;
+  nb::handle args;
+  nb::handle kwargs;
+  double timeout;
+};
+
+// A call, translated so that it can start with the GIL released. The Python objects must outlive
+// it.
 class OutgoingCall {
  public:
-  OutgoingCall(nb::handle to, nb::handle function, nb::handle args, nb::handle kwargs,
-               double timeout)
-      : to_(to_worker_name(to)),
-        request_(make_request(function, args, kwargs)),
-        options_{to_timeout(timeout), std::move(request_.arguments.kwargs)},
+  OutgoingCall(Request request, double timeout, std::optional<int> max_concurrency = std::nullopt)
+      : request_(std::move(request)),
+        options_{to_timeout(timeout), std::move(request_.arguments.kwargs), max_concurrency},
         streams_(sends_device_tensor()) {}
 
   TensorFlavor flavor() const { return request_.arguments.flavor; }
 
-  Future start() const {
-    return farcall::rpc_async(to_, *request_.target, request_.arguments.args, options_);
-  }
-
-  RRef start_remote() const {
-    return farcall::remote(to_, *request_.target, request_.arguments.args, options_);
+  // `function` takes what rpc_async() takes after its worker.
+  template <class F>
+  auto start(F function) const {
+    return without_gil(
+        [&] { return function(*request_.target, request_.arguments.args, options_); });
   }
 
  private:
@@ -41,97 +48,139 @@ class OutgoingCall {
                        [](const auto& entry) { return has_device_tensor(entry.second); });
   }
 
-  const WorkerName to_;
   Request request_;
   const CallOptions options_;
   const RuntimeOnTorchStreams streams_;
 };
 
-struct PythonRRef {
-  RRef rref;
-  TensorFlavor flavor;
-};
+// Where a call goes: to a worker, or through an RRef, whose value becomes its first argument.
+class Callee {
+ public:
+  explicit Callee(nb::handle worker) : worker_(to_worker_name(worker)) {}
+  explicit Callee(const PythonRRef& through) : worker_(through.rref.owner()), through_(&through) {}
 
-Future wait_or_cancel(Future reply) {
-  try {
-    reply.wait_until(kNever);
-  } catch (const std::exception&) {
-    reply.cancel();  // After Ctrl-C nobody can reach this future.
-    throw;
+  nb::object rpc_sync(const Invocation& invocation) const {
+    const OutgoingCall call(request(invocation, Delivery::kReply), invocation.timeout);
+    const Future reply =
+        call.start([this](const auto&... what) { return wait_or_cancel(start(what...)); });
+    return ToPython(flavor_of(call))(value_on_torch_streams(reply));
   }
-  return reply;
-}
+
+  PythonFuture rpc_async(const Invocation& invocation) const {
+    const OutgoingCall call(request(invocation, Delivery::kReply), invocation.timeout);
+    return {call.start([this](const auto&... what) { return start(what...); }), flavor_of(call)};
+  }
+
+  PythonRRef remote(const Invocation& invocation, std::optional<int> max_concurrency) const {
+    const OutgoingCall call(request(invocation, Delivery::kKeep), invocation.timeout,
+                            max_concurrency);
+    RRef kept = call.start([this](const auto&... what) {
+      return through_ ? through_->rref.remote(what...) : farcall::remote(worker_, what...);
+    });
+    return {std::move(kept), flavor_of(call)};
+  }
+
+ private:
+  static Future wait_or_cancel(Future reply) {
+    try {
+      reply.wait_until(kNever);
+    } catch (const std::exception&) {
+      reply.cancel();  // After Ctrl-C nobody can reach this future.
+      throw;
+    }
+    return reply;
+  }
+
+  Future start(const Target& target, const List& args, const CallOptions& options) const {
+    return through_ ? through_->rref.rpc_async(target, args, options)
+                    : farcall::rpc_async(worker_, target, args, options);
+  }
+
+  Request request(const Invocation& invocation, Delivery delivery) const {
+    const auto& [function, args, kwargs, timeout] = invocation;
+    const nb::object recorder = current_recorder();
+    if (!recorder) return make_request(function, args, kwargs);
+    const WorkerInfo to = without_gil([&] { return current_worker()->info(worker_); });
+    const nb::object rewritten =
+        call(recorder.attr("rewrite"), nb::cast(to), function, as_tuple(args), as_keywords(kwargs),
+             nb::bool_(delivery == Delivery::kKeep), nb::bool_(through_ != nullptr));
+    return make_request(rewritten[0], rewritten[1], rewritten[2]);
+  }
+
+  TensorFlavor flavor_of(const OutgoingCall& call) const {
+    return through_ ? std::max(through_->flavor, call.flavor()) : call.flavor();
+  }
+
+  const WorkerName worker_;
+  const PythonRRef* through_ = nullptr;
+};
 
 nb::object rpc_sync(nb::handle to, nb::handle function, nb::handle args, nb::handle kwargs,
                     double timeout) {
-  const OutgoingCall call(to, function, args, kwargs, timeout);
-  const Future reply = without_gil([&] { return wait_or_cancel(call.start()); });
-  return ToPython(call.flavor())(value_on_torch_streams(reply));
+  return Callee(to).rpc_sync({function, args, kwargs, timeout});
 }
 
 PythonFuture rpc_async(nb::handle to, nb::handle function, nb::handle args, nb::handle kwargs,
                        double timeout) {
-  const OutgoingCall call(to, function, args, kwargs, timeout);
-  return {without_gil([&] { return call.start(); }), call.flavor()};
+  return Callee(to).rpc_async({function, args, kwargs, timeout});
 }
 
 PythonRRef remote(nb::handle to, nb::handle function, nb::handle args, nb::handle kwargs,
-                  double timeout) {
-  const OutgoingCall call(to, function, args, kwargs, timeout);
-  return {without_gil([&] { return call.start_remote(); }), call.flavor()};
+                  double timeout, std::optional<int> max_concurrency) {
+  return Callee(to).remote({function, args, kwargs, timeout}, max_concurrency);
 }
 
-template <class Fetch>
-nb::object fetch(const PythonRRef& self, Fetch get_value) {
-  const RuntimeOnTorchStreams streams(true);  // Which devices the value is on is not yet known.
-  return ToPython(self.flavor)(without_gil(get_value));
+nb::object call_on_value(const nb::str& mode, const PythonRRef& rref, nb::handle function,
+                         nb::handle args, nb::handle kwargs, double timeout) {
+  const Callee callee(rref);
+  const Invocation invocation{function, args, kwargs, timeout};
+  if (utf8(mode) == "rpc_sync") return callee.rpc_sync(invocation);
+  if (utf8(mode) == "rpc_async") return nb::cast(callee.rpc_async(invocation));
+  if (utf8(mode) == "remote") return nb::cast(callee.remote(invocation, std::nullopt));
+  throw nb::value_error("the mode is 'rpc_sync', 'rpc_async' or 'remote'");
 }
 
-nb::object to_here(const PythonRRef& self, double seconds) {
-  return fetch(self, [&, timeout = to_timeout(seconds)] { return self.rref.to_here(timeout); });
+nb::list rpc_broadcast(nb::handle to, nb::handle function, nb::handle args, nb::handle kwargs,
+                       double timeout) {
+  const WorkerNames workers(to);
+  nb::list futures;
+  if (current_recorder()) {  // Each copy is then recorded as a call of its own.
+    for (const nb::handle worker : workers.objects) {
+      futures.append(rpc_async(worker, function, args, kwargs, timeout));
+    }
+    return futures;
+  }
+  const OutgoingCall call(make_request(function, args, kwargs), timeout);
+  for (Future& reply : call.start(
+           [&](const auto&... what) { return farcall::rpc_broadcast(workers.names, what...); })) {
+    futures.append(PythonFuture(std::move(reply), call.flavor()));
+  }
+  return futures;
 }
 
-nb::object local_value(const PythonRRef& self) {
-  return fetch(self, [&] { return self.rref.local_value(); });
-}
-
-bool confirmed_by_owner(const PythonRRef& self) {
-  const Future& created = self.rref.created();
-  return self.rref.is_owner() || without_gil([&] { return created.done() && !created.error(); });
-}
-
-template <class Function>
-void bind_call(nb::module_& module, const char* name, Function function, const char* doc) {
+template <class Function, class... More>
+void bind_call(nb::module_& module, const char* name, Function function, const More&... more) {
   module.def(name, function, nb::arg("to").none(), nb::arg("func").none(),
              nb::arg("args") = nb::none(), nb::arg("kwargs") = nb::none(),
-             nb::arg("timeout") = -1.0, doc);
+             nb::arg("timeout") = -1.0, more...);
 }
 
 }  // namespace
 
 void bind_calls(nb::module_& module) {
-  nb::class_<PythonRRef>(module, "RRef", nb::is_generic(), nb::is_weak_referenceable(),
-                         "A result of remote(), which its owner keeps while this handle lives.")
-      .def("to_here", to_here, nb::arg("timeout") = -1.0,
-           "Waits for the value and returns a copy, or on the owner the value itself.")
-      .def("local_value", local_value, "Waits for the value and returns it. Only on the owner.")
-      .def("owner", [](const PythonRRef& self) { return self.rref.owner(); })
-      .def("owner_name", [](const PythonRRef& self) { return self.rref.owner().name; })
-      .def("is_owner", [](const PythonRRef& self) { return self.rref.is_owner(); })
-      .def("confirmed_by_owner", confirmed_by_owner, "Whether the owner has made the value.")
-      .def(
-          "__repr__",
-          [](const PythonRRef& self) { return "<RRef owned by '" + self.rref.owner().name + "'>"; })
-      .def("__reduce__", [](nb::handle) {
-        throw nb::type_error("an RRef cannot be sent or pickled. Send what its to_here() returns.");
-      });
-
   bind_call(module, "rpc_sync", rpc_sync,
             "Runs func(*args, **kwargs) on worker `to`, and returns its result.");
   bind_call(module, "rpc_async", rpc_async,
             "Starts func(*args, **kwargs) on worker `to`, and returns a Future of its result.");
-  bind_call(module, "remote", remote,
-            "Starts func(*args, **kwargs) on worker `to`, which keeps the result for an RRef.");
+  bind_call(module, "remote", remote, nb::kw_only(), nb::arg("max_concurrency") = nb::none(),
+            "Starts func(*args, **kwargs) on worker `to`, which keeps the result for an RRef.\n\n"
+            "`max_concurrency` limits the calls through its proxies that run at once. With 1 it is "
+            "an actor, which also runs each caller's calls in the order made.");
+  bind_call(module, "rpc_broadcast", rpc_broadcast,
+            "As rpc_async() for each worker of `to`, but the arguments are encoded once.");
+  module.def("call_on_value", call_on_value, nb::arg("mode"), nb::arg("rref"), nb::arg("func"),
+             nb::arg("args") = nb::none(), nb::arg("kwargs") = nb::none(),
+             nb::arg("timeout") = -1.0);
 }
 
 }  // namespace farcall::detail::py

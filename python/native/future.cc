@@ -4,8 +4,10 @@
 #include "farcall/python/bindings.h"
 #include "farcall/python/errors.h"
 #include "farcall/python/gil.h"
+#include "farcall/python/recorder.h"
 #include "farcall/python/streams.h"
 #include "farcall/python/to_python.h"
+#include "farcall/python/torch.h"
 
 namespace farcall::detail::py {
 namespace {
@@ -14,7 +16,32 @@ PythonFuture& unwrap(nb::handle future) { return nb::cast<PythonFuture&>(future)
 
 bool has_events(const Future& future) { return !future.state()->events().tensors().empty(); }
 
+size_t wait_any_of(const nb::list& futures, double timeout) {
+  std::vector<Future> awaited;
+  awaited.reserve(futures.size());
+  for (const nb::handle future : futures) awaited.push_back(unwrap(future).runtime_future());
+  const Duration limit = to_timeout(timeout).value_or(Duration::zero());
+  return without_gil([&] { return wait_any(awaited, limit); });
+}
+
 }  // namespace
+
+nb::object as_future(nb::handle object) {
+  static ImportedFunction follow("farcall._torch_futures", "follow");
+  if (nb::isinstance<PythonFuture>(object)) return nb::borrow(object);
+  return is_torch_future(object) ? follow(object) : nb::object();
+}
+
+// Both look for torch, whose wait_all() may be the next to see the future.
+PythonFuture::PythonFuture()
+    : promise_(std::in_place), future_(promise_->future()), is_call_(false) {
+  torch_is_imported();
+}
+
+PythonFuture::PythonFuture(Future call, TensorFlavor flavor)
+    : future_(std::move(call)), flavor_(flavor), is_call_(true) {
+  torch_is_imported();
+}
 
 Value value_on_torch_streams(const Future& future) {
   const RuntimeOnTorchStreams streams(has_events(future));
@@ -60,7 +87,8 @@ nb::object PythonFuture::then(const nb::callable& callback) {
 }
 
 void PythonFuture::add_continuation(nb::handle callback, nb::handle child) {
-  const nb::tuple continuation = nb::make_tuple(callback, child);
+  const nb::object recorder = current_recorder();
+  const nb::tuple continuation = nb::make_tuple(callback, child, recorder ? recorder : nb::none());
   nb::list continuations;  // Made first, since allocating can let another thread take the promise.
   if (promise_) {
     if (!continuations_) continuations_ = std::move(continuations);
@@ -80,12 +108,13 @@ Future::Callback PythonFuture::to_callback(nb::handle continuation) {
   return [this, held = std::make_shared<Held>(nb::find(*this), continuation)](const Future&) {
     const AcquireGil gil;
     const nb::object self = held->self.take();
-    const nb::object pair = held->continuation.take();
+    const nb::object parts = held->continuation.take();
     try {
       const TorchOnRuntimeStreams streams;
-      run_continuation(pair[0], pair[1]);
+      const RecorderScope recorder(parts[2]);
+      run_continuation(parts[0], parts[1]);
     } catch (nb::python_error& error) {
-      error.discard_as_unraisable(pair[0]);
+      error.discard_as_unraisable(parts[0]);
     }
   };
 }
@@ -102,8 +131,8 @@ void PythonFuture::run_continuation(nb::handle callback, nb::handle child) {
     unwrap(child).try_set_exception(caught_exception());
     return;
   }
-  if (nb::isinstance<PythonFuture>(result)) {
-    unwrap(result).add_continuation(nb::none(), child);
+  if (const nb::object inner = as_future(result)) {
+    unwrap(inner).add_continuation(nb::none(), child);
   } else {
     unwrap(child).try_set_result(result);
   }
@@ -203,8 +232,17 @@ void bind_future(nb::module_& module) {
            "Fails it with Cancelled and tells the callee. False if it was complete already.")
       .def("__await__", [](nb::handle self) { return awaiting(self); })
       .def("__reduce__", [](nb::handle) {
-        throw nb::type_error("a Future cannot be sent or pickled. Send what its wait() returns.");
+        throw Error(ErrorKind::kInvalidArgument,
+                    "a Future cannot be sent or pickled. Send what its wait() returns.");
       });
+  module.def(
+      "as_future",
+      [](nb::handle object) {
+        nb::object future = as_future(object);
+        return future ? future : nb::none();
+      },
+      nb::arg().none());
+  module.def("wait_any", wait_any_of);
 }
 
 }  // namespace farcall::detail::py

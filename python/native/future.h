@@ -14,11 +14,13 @@ namespace farcall::detail::py {
 // them, and the runtime's future gives it no more than waiting, order and device events.
 class PythonFuture {
  public:
-  PythonFuture() : promise_(std::in_place), future_(promise_->future()), is_call_(false) {}
+  PythonFuture();
 
   // Tensors that C++ made take `flavor`.
-  PythonFuture(Future call, TensorFlavor flavor)
-      : future_(std::move(call)), flavor_(flavor), is_call_(true) {}
+  PythonFuture(Future call, TensorFlavor flavor);
+
+  // To wait on, and no more.
+  const Future& runtime_future() const { return future_; }
 
   bool done() const;
   nb::object wait();
@@ -35,8 +37,9 @@ class PythonFuture {
   static int clear(PyObject* self);
 
  private:
-  // A continuation is a pair of a callback and the future that gets its outcome. With None for the
-  // future the outcome is dropped, and with None for the callback it is this future's own.
+  // A continuation is a callback, the future that gets its outcome, and the recorder to run it
+  // with. With None for the future the outcome is dropped, and with None for the callback it is
+  // this future's own.
   void add_continuation(nb::handle callback, nb::handle child);
   Future::Callback to_callback(nb::handle continuation);
   void run_continuation(nb::handle callback, nb::handle child);
@@ -54,6 +57,9 @@ class PythonFuture {
   nb::object exception_;
   nb::object continuations_;  // A list, or null.
 };
+
+// `object` if it is a farcall.Future, one that follows it if it is torch's, and otherwise null.
+nb::object as_future(nb::handle object);
 
 // The value of a complete future, which torch's current streams may then use. Throws its error.
 Value value_on_torch_streams(const Future& future);

@@ -1,9 +1,13 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "farcall/python/bindings.h"
 #include "farcall/python/gil.h"
+#include "farcall/python/streams.h"
+#include "farcall/python/to_python.h"
+#include "farcall/python/to_value.h"
 #include "farcall/python/worker_name.h"
 #include "farcall/runtime/runtime.h"
 
@@ -41,11 +45,37 @@ WorkerInfo get_worker_info(nb::handle worker) {
   return without_gil([name = to_worker_name(worker)] { return current_worker()->info(name); });
 }
 
+std::vector<WorkerInfo> get_worker_infos() {
+  return without_gil([] { return current_worker()->members(); });
+}
+
+nb::dict gather(nb::handle object, nb::handle workers, double timeout) {
+  const WorkerNames named(workers.is_none() ? nb::cast(get_worker_infos()) : workers);
+  if (named.names.empty()) throw Error(ErrorKind::kInvalidArgument, "the list of workers is empty");
+  const GatherOptions options{named.names, to_timeout(timeout)};
+  const Value own = to_value(object);
+  const RuntimeOnTorchStreams streams(true);  // The others' values may be on any device.
+  const std::shared_ptr<Worker> worker = current_worker();
+  const List values = without_gil([&] { return worker->all_gather(own, options); });
+  nb::dict by_name;
+  for (size_t i = 0; i < values.size(); ++i) {
+    by_name[to_str(worker->info(named.names[i]).name)] = ToPython()(values[i]);
+  }
+  return by_name;
+}
+
+void set_rpc_timeout(double timeout) {
+  if (const std::optional<Duration> limit = to_timeout(timeout)) {
+    current_worker()->set_rpc_timeout(*limit);
+  }
+}
+
 std::map<std::string, uint64_t> traffic() {
   const ReleaseGil released;
   const std::shared_ptr<Worker> worker = current_worker();
   std::map<std::string, uint64_t> counts{{"pending_calls", worker->pending_calls()},
-                                         {"owned_values", worker->owned_values()}};
+                                         {"owned_values", worker->owned_values()},
+                                         {"open_loans", worker->open_loans()}};
   const Traffic sent = worker->traffic();
   for (size_t i = 0; i < kChannelNames.size(); ++i) counts.emplace(kChannelNames[i], sent.bytes[i]);
   return counts;
@@ -90,7 +120,19 @@ void bind_group(nb::module_& module) {
   module.def("leave", leave, nb::arg("graceful"), nb::arg("timeout"));
   module.def("get_worker_info", get_worker_info, nb::arg("worker_name") = nb::none(),
              "The WorkerInfo of a member, or of this worker.");
-  module.def("traffic", traffic, "The bytes sent by channel, with pending_calls and owned_values.");
+  module.def("get_worker_infos", get_worker_infos, "The members of the group, by rank.");
+  module.def("all_gather", gather, nb::arg("value").none(), nb::arg("workers") = nb::none(),
+             nb::arg("timeout") = -1.0,
+             "Waits until each of `workers`, or of the group, has made its matching call, and "
+             "returns their values by name.");
+  module.def(
+      "barrier", [](nb::handle workers, double timeout) { gather(nb::none(), workers, timeout); },
+      nb::arg("workers") = nb::none(), nb::arg("timeout") = -1.0,
+      "Waits until each of `workers`, or of the group, has made its matching call.");
+  module.def("has_worker", [] { return current_worker_or_null() != nullptr; });
+  module.def("get_rpc_timeout", [] { return seconds(current_worker()->rpc_timeout()); });
+  module.def("set_rpc_timeout", set_rpc_timeout);
+  module.def("traffic", traffic, "The bytes sent by channel, and counts of what is outstanding.");
   module.def("load_library",
              [](const std::string& path) { without_gil([&] { load_library(path); }); });
 }

@@ -3,6 +3,7 @@
 #include "farcall/python/errors.h"
 #include "farcall/python/gil.h"
 #include "farcall/python/numpy.h"
+#include "farcall/python/recorder.h"
 #include "farcall/python/to_value.h"
 #include "farcall/python/torch.h"
 
@@ -21,6 +22,8 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param): nano
   bind_group(module);
   bind_names(module);
   bind_targets(module);
+  bind_recorder(module);
+  bind_rref(module);
   bind_calls(module);
   bind_runner(module);
   module.def("torch_is_imported", torch_is_imported);

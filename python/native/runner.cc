@@ -43,9 +43,11 @@ nb::object apply(nb::handle function, nb::handle args, nb::handle kwargs) {
 
 nb::object run_handler(std::string_view name, const List& args, const Dict& kwargs) {
   ToPython to_python;
-  if (name.starts_with(kPickledCall) && args.size() == 1) {
-    const nb::object call = to_python(args[0]);
-    return apply(call[0], nb::tuple(call[1]), call[2]);
+  if (name.starts_with(kPickledCall) && !args.empty()) {
+    const nb::object call = to_python(args.back());
+    const nb::tuple pickled_args(call[1]);
+    if (args.size() == 1) return apply(call[0], pickled_args, call[2]);
+    return apply(call[0], to_python.tuple({args.begin(), args.end() - 1}) + pickled_args, call[2]);
   }
   const nb::object function = resolve_name(name);
   const nb::object tuple = to_python.tuple(args);
@@ -55,9 +57,9 @@ nb::object run_handler(std::string_view name, const List& args, const Dict& kwar
 Future answer(nb::object result, Delivery delivery) {
   static ImportedFunction start("farcall._coroutines", "start");
   if (PyCoro_CheckExact(result.ptr())) result = start(result, nb::cast(current_call()));
-  if (nb::isinstance<PythonFuture>(result)) {
+  if (const nb::object future = as_future(result)) {
     const Promise promise;
-    nb::cast<PythonFuture&>(result).add_done_callback(
+    nb::cast<PythonFuture&>(future).add_done_callback(
         nb::borrow<nb::callable>(nb::cast(LateAnswer{promise, delivery})));
     return promise.future();
   }

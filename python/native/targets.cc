@@ -28,24 +28,6 @@ PyTypeObject* native_target_type = nullptr;
   throw nb::type_error(text.c_str());
 }
 
-nb::object as_tuple(nb::handle args) {
-  if (args.is_none()) return nb::tuple();
-  if (PyTuple_Check(args.ptr())) return nb::borrow(args);
-  if (PyList_Check(args.ptr())) return checked(PyList_AsTuple(args.ptr()));
-  throw_wrong_type("args must be a tuple or a list, as in args=(x,)", args);
-}
-
-nb::object as_keywords(nb::handle kwargs) {
-  if (kwargs.is_none()) return nb::none();
-  if (!PyDict_Check(kwargs.ptr()) && !nb::hasattr(kwargs, "keys")) {
-    throw_wrong_type("kwargs must be a dict", kwargs);
-  }
-  nb::object dict =
-      PyDict_CheckExact(kwargs.ptr()) ? nb::borrow(kwargs) : nb::dict().type()(kwargs);
-  if (PyArg_ValidateKeywordArguments(dict.ptr()) == 0) throw nb::python_error();
-  return dict;
-}
-
 bool operators_take(const Value& value) {
   if (value.kind() == Value::Kind::kList || value.kind() == Value::Kind::kTuple) {
     return std::all_of(value.items().begin(), value.items().end(), operators_take);
@@ -120,6 +102,24 @@ bool wait_until_compiled(const NativeScript& self, double timeout) {
 }
 
 }  // namespace
+
+nb::object as_tuple(nb::handle args) {
+  if (args.is_none()) return nb::tuple();
+  if (PyTuple_Check(args.ptr())) return nb::borrow(args);
+  if (PyList_Check(args.ptr())) return checked(PyList_AsTuple(args.ptr()));
+  throw_wrong_type("args must be a tuple or a list, as in args=(x,)", args);
+}
+
+nb::object as_keywords(nb::handle kwargs) {
+  if (kwargs.is_none()) return nb::none();
+  if (!PyDict_Check(kwargs.ptr()) && !nb::hasattr(kwargs, "keys")) {
+    throw_wrong_type("kwargs must be a dict", kwargs);
+  }
+  nb::object dict =
+      PyDict_CheckExact(kwargs.ptr()) ? nb::borrow(kwargs) : nb::dict().type()(kwargs);
+  if (PyArg_ValidateKeywordArguments(dict.ptr()) == 0) throw nb::python_error();
+  return dict;
+}
 
 Request make_request(nb::handle function, nb::handle args, nb::handle kwargs) {
   const nb::object tuple = as_tuple(args);

@@ -8,7 +8,7 @@
 
 namespace farcall::detail::py {
 
-// A Python target whose name starts like this has one argument: a Pickle of (function, args,
+// A Python target whose name starts like this has as its last argument a Pickle of (function, args,
 // kwargs). The rest of the name is only for messages.
 inline constexpr std::string_view kPickledCall = "pickled ";
 
@@ -17,6 +17,10 @@ struct Request {
   std::shared_ptr<const Target> target;
   Arguments arguments;
 };
+
+// The `args` and `kwargs` of rpc_async(), as a tuple, and as a dict or None. They need the GIL.
+nb::object as_tuple(nb::handle args);
+nb::object as_keywords(nb::handle kwargs);
 
 // From the `func`, `args` and `kwargs` of rpc_async(). Needs the GIL.
 Request make_request(nb::handle function, nb::handle args, nb::handle kwargs);

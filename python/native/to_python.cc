@@ -2,6 +2,7 @@
 
 #include "farcall/python/live_object.h"
 #include "farcall/python/numpy.h"
+#include "farcall/python/rref.h"
 #include "farcall/python/torch.h"
 
 namespace farcall::detail::py {
@@ -32,6 +33,8 @@ nb::object ToPython::operator()(const Value& value) {
       return unpickle(value.as_pickle());
     case Value::Kind::kForeign:
       return live_object(*value.as_foreign());
+    case Value::Kind::kRRef:
+      return nb::cast(PythonRRef{as_rref(value), flavor_});
   }
   return nb::none();
 }
@@ -70,9 +73,12 @@ nb::object ToPython::tensor(const Tensor& tensor) {
 
 nb::object ToPython::unpickle(const Pickle& pickle) {
   static ImportedFunction loads("farcall._pickling", "loads");
-  nb::list tensors;
-  for (const Tensor& each : pickle.tensors) tensors.append(tensor(each));
-  return loads(nb::bytes(pickle.data.data(), pickle.data.size()), tensors);
+  nb::list lifted;
+  for (const Tensor& each : pickle.tensors) lifted.append(tensor(each));
+  for (auto each = pickle.references.rbegin(); each != pickle.references.rend(); ++each) {
+    lifted.append((*this)(*each));
+  }
+  return loads(nb::bytes(pickle.data.data(), pickle.data.size()), lifted);
 }
 
 }  // namespace farcall::detail::py

@@ -4,6 +4,7 @@
 #include "farcall/core/error.h"
 #include "farcall/python/identity_map.h"
 #include "farcall/python/numpy.h"
+#include "farcall/python/rref.h"
 #include "farcall/python/torch.h"
 
 namespace farcall::detail::py {
@@ -57,6 +58,10 @@ class Translator {
       --depth_;
       return container;
     }
+    if (const PythonRRef* held = as_python_rref(object)) {
+      if (reader_ == kPython && !is_first_sight(object)) return std::nullopt;
+      return held->rref;
+    }
     return translate_tensor(object);
   }
 
@@ -85,7 +90,11 @@ class Translator {
     // With no other references than its parent's and ours, it cannot turn up again.
     if (depth_ > 0 && Py_REFCNT(container) <= 2) return true;
     if (PyTuple_CheckExact(container) && PyTuple_GET_SIZE(container) == 0) return true;
-    return !std::exchange(seen_[container].object, nb::borrow(container));
+    return is_first_sight(container);
+  }
+
+  bool is_first_sight(PyObject* object) {
+    return !std::exchange(seen_[object].object, nb::borrow(object));
   }
 
   std::optional<Value> translate_container(PyObject* container) {
@@ -146,9 +155,22 @@ class Translator {
   Arguments found_;
 };
 
-// Where the pickler puts the tensors that it lifts out.
+// Where the pickler puts the tensors and RRefs that it lifts out.
 struct TensorTable {
-  std::vector<Tensor> tensors;
+  Pickle lifted;
+
+  // An index into the list that ToPython gives the unpickler, which has the RRefs at its end, the
+  // first one last. None if `item` cannot be lifted out.
+  nb::object add(nb::handle item) {
+    if (const PythonRRef* held = as_python_rref(item)) {
+      lifted.references.push_back(held->rref.reference());
+      return nb::int_(-std::ssize(lifted.references));
+    }
+    std::optional<Tensor> tensor = plain_tensor(item);
+    if (!tensor) return nb::none();
+    lifted.tensors.push_back(std::move(*tensor));
+    return nb::int_(lifted.tensors.size() - 1);
+  }
 };
 
 }  // namespace
@@ -170,18 +192,13 @@ Value to_pickle(nb::handle object) {
   static ImportedFunction dumps("farcall._pickling", "dumps");
   const nb::object table = nb::cast(TensorTable());
   const auto data = nb::borrow<nb::bytes>(dumps(object, table));
-  return Pickle{std::string(data.c_str(), data.size()),
-                std::move(nb::inst_ptr<TensorTable>(table)->tensors)};
+  Pickle pickle = std::move(nb::inst_ptr<TensorTable>(table)->lifted);
+  pickle.data.assign(data.c_str(), data.size());
+  return pickle;
 }
 
 void bind_tensor_table(nb::module_& module) {
-  nb::class_<TensorTable>(module, "TensorTable")
-      .def("add", [](TensorTable& table, nb::handle item) {
-        std::optional<Tensor> tensor = plain_tensor(item);
-        if (!tensor) return nb::none();
-        table.tensors.push_back(std::move(*tensor));
-        return nb::cast(table.tensors.size() - 1);
-      });
+  nb::class_<TensorTable>(module, "TensorTable").def("add", &TensorTable::add);
 }
 
 }  // namespace farcall::detail::py

@@ -8,8 +8,8 @@
 // From Python objects to Values. All of it needs the GIL. Tensors share their memory.
 //
 // An object is plain if a Value can stand for it with nothing lost: None, a bool, an int64, a
-// float, text, bytes, a dense tensor, or a list, tuple or dict of those that occurs only once.
-// Subclasses are not plain.
+// float, text, bytes, a dense tensor, or an RRef, list, tuple or dict of those that occurs only
+// once. Subclasses are not plain.
 namespace farcall::detail::py {
 
 struct Arguments {

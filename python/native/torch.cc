@@ -23,6 +23,7 @@ struct Torch {
   nb::object module;
   nb::object native = module.attr("_C");
   nb::object tensor_type = module.attr("Tensor");
+  nb::object future_type = native.attr("Future");
   nb::object is_conj = tensor_type.attr("is_conj");
   nb::object is_neg = tensor_type.attr("is_neg");
   nb::object to_capsule = native.attr("_to_dlpack");
@@ -41,18 +42,24 @@ bool is_being_imported(nb::handle module) {
   return nb::getattr(spec, "_initializing", nb::none()).ptr() == Py_True;
 }
 
+const Torch* meet(nb::object module) {
+  static ImportedFunction extend_collect_all("farcall._torch_futures", "extend_collect_all");
+  the_torch = new Torch{std::move(module)};
+  extend_collect_all();
+  return the_torch;
+}
+
 const Torch* find_torch() {
   if (the_torch != nullptr) return the_torch;
   static const nb::handle name = interned("torch");
   nb::object module = imported_module(name);
   if (!module || is_being_imported(module)) return nullptr;
-  return the_torch = new Torch{std::move(module)};
+  return meet(std::move(module));
 }
 
 const Torch& import_torch() {
   static ImportedFunction require("farcall._names", "require");
-  if (the_torch == nullptr) the_torch = new Torch{require(nb::str("torch"))};
-  return *the_torch;
+  return the_torch != nullptr ? *the_torch : *meet(require(nb::str("torch")));
 }
 
 bool is_true(const nb::object& flag) { return flag.ptr() == Py_True; }
@@ -150,6 +157,12 @@ bool torch_is_imported() { return find_torch() != nullptr; }
 bool is_torch_tensor(nb::handle object) {
   const Torch* torch = find_torch();
   return torch != nullptr && nb::isinstance(object, torch->tensor_type);
+}
+
+bool is_torch_future(nb::handle object) {
+  const Torch* torch = find_torch();
+  return torch != nullptr && PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(
+                                                                  torch->future_type.ptr()));
 }
 
 std::optional<Tensor> from_torch(nb::handle object) {

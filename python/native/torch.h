@@ -9,10 +9,13 @@
 // to_torch() imports torch.
 namespace farcall::detail::py {
 
+// The first time that it is, torch's functions on lists of futures are taught to take ours.
 bool torch_is_imported();
 
 // Of any class and layout.
 bool is_torch_tensor(nb::handle object);
+
+bool is_torch_future(nb::handle object);
 
 // Shares the memory of a torch.Tensor that a Tensor can stand for with nothing lost. Nothing for
 // any other object, such as a subclass, a sparse tensor or one with attributes.

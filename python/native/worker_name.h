@@ -14,4 +14,19 @@ inline WorkerName to_worker_name(nb::handle worker) {
   throw nb::type_error(text.format(worker).c_str());
 }
 
+// From any iterable of those. Needs the GIL.
+struct WorkerNames {
+  explicit WorkerNames(nb::handle workers) {
+    if (PyUnicode_Check(workers.ptr()) || !nb::isinstance<nb::iterable>(workers)) {
+      throw nb::type_error(
+          nb::str("expected a list of workers, but got {!r}").format(workers).c_str());
+    }
+    objects = nb::list(workers);
+    for (const nb::handle worker : objects) names.push_back(to_worker_name(worker));
+  }
+
+  nb::list objects;  // Which the names point into.
+  std::vector<WorkerName> names;
+};
+
 }  // namespace farcall::detail::py

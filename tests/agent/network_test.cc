@@ -55,7 +55,8 @@ class NetworkTest : public testing::Test {
           if (request.body == "wait") gate->pass();
           if (request.body == "never") return never.future();
           return Future::ready(request.body.size());
-        });
+        },
+        nullptr);
   }
 
   void freeze(int rank) {

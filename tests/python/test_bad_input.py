@@ -75,7 +75,7 @@ MISTAKES = {
     "torch's future": (lambda: call(torch.futures.Future), rpc.RpcError, r"farcall\.Future\(\)"),
     "Python's future": (lambda: call(concurrent.futures.Future), rpc.RpcError, r"farcall\.Future"),
     "function as builtin": (lambda: rpc.builtin(echo), TypeError, r"name that C\+\+ registered"),
-    "pickled RRef": (lambda: pickle.dumps(rpc.remote(1, list)), TypeError, r"to_here\(\)"),
+    "pickled RRef": (lambda: pickle.dumps(rpc.remote(1, list)), rpc.RpcError, r"to_here\(\)"),
     "value elsewhere": (lambda: rpc.remote(1, list).local_value(), rpc.RpcError, "to_here"),
     "no current call": (rpc.current_call, rpc.RpcError, "inside a handler"),
     "second init": (lambda: rpc.init_rpc("x", rank=0, world_size=1), rpc.RpcError, "shutdown"),

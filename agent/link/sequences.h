@@ -1,0 +1,58 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <list>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+
+namespace farcall::detail {
+
+// Gives the calls of each sequence their turns in the order of their places, however they become
+// ready: a small call is ready before a large one that was made first. Usable from any thread.
+template <class Item>
+class Sequences {
+ public:
+  // Gives a call the last place.
+  void enlist(uint64_t sequence, uint64_t id) {
+    const std::lock_guard lock(mutex_);
+    lines_[sequence].push_back({id});
+  }
+
+  // Returns the item of an enlisted call if it is its turn, and otherwise keeps it.
+  std::optional<Item> ready(uint64_t sequence, uint64_t id, Item item) {
+    const std::lock_guard lock(mutex_);
+    std::list<Place>& line = lines_.at(sequence);
+    if (line.front().id == id) return item;
+    const auto is_its = [&](const Place& place) { return place.id == id; };
+    std::find_if(line.rbegin(), line.rend(), is_its)->item = std::move(item);
+    return std::nullopt;
+  }
+
+  // Ends a turn. Returns the item whose turn it is then, if that is ready.
+  std::optional<Item> advance(uint64_t sequence) {
+    const std::lock_guard lock(mutex_);
+    std::list<Place>& line = lines_.at(sequence);
+    line.pop_front();
+    if (!line.empty()) return std::move(line.front().item);
+    lines_.erase(sequence);
+    return std::nullopt;
+  }
+
+  bool is_idle(uint64_t sequence) const {
+    const std::lock_guard lock(mutex_);
+    return !lines_.contains(sequence);
+  }
+
+ private:
+  struct Place {
+    uint64_t id;
+    std::optional<Item> item;
+  };
+
+  mutable std::mutex mutex_;  // Guards lines_. No other lock is taken under it.
+  std::unordered_map<uint64_t, std::list<Place>> lines_;
+};
+
+}  // namespace farcall::detail

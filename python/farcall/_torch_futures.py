@@ -1,0 +1,71 @@
+"""Between torch's futures and ours. Imported only once torch is."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from farcall._core import Future
+from farcall._errors import InvalidArgument
+
+_torch_collect_all = torch._C._collect_all
+
+
+def follow(theirs: "torch._C.Future[Any]") -> Future[Any]:
+    """A future of ours that gets the outcome of `theirs`."""
+    ours: Future[Any] = Future()
+
+    def pass_on(done: "torch._C.Future[Any]") -> None:
+        with contextlib.suppress(InvalidArgument):  # Ours was cancelled.
+            try:
+                result = done.wait()  # Unlike value(), this makes the current streams wait.
+            except Exception as error:
+                ours.set_exception(error)
+            else:
+                ours.set_result(result)
+
+    theirs.add_done_callback(pass_on)
+    return ours
+
+
+def extend_collect_all() -> None:
+    """Lets torch.futures.collect_all() and wait_all(), which both end up there, take ours."""
+    torch._C._collect_all = _collect_all
+
+
+def _collect_all(futures: Iterable[Any]) -> Any:
+    given = list(futures)
+    if any(isinstance(future, Future) for future in given):
+        return _Collected(given)
+    return _torch_collect_all(given)
+
+
+class _Collected(torch.futures.Future[list[Any]]):
+    """A real future of torch's, of the futures themselves, so that each is read in its own way."""
+
+    def __init__(self, futures: list[Any]) -> None:
+        super().__init__()
+        self._settled: Future[None] = Future()
+        arrivals, outcomes = itertools.count(1), itertools.count()
+
+        def arrive(done: Any) -> None:
+            try:
+                done.wait()
+            except Exception as error:
+                if next(outcomes) == 0:
+                    self.set_exception(error)  # type: ignore[arg-type]
+                    self._settled.set_result(None)
+            else:
+                if next(arrivals) == len(futures):
+                    self.set_result(futures)
+                    self._settled.set_result(None)
+
+        for future in futures:
+            future.add_done_callback(arrive)
+
+    def wait(self) -> list[Any]:
+        if not self.done():
+            self._settled.wait()  # Unlike torch's wait, this frees a handler's thread.
+        return super().wait()

@@ -1,0 +1,37 @@
+"""Waiting for several futures, which may be ours or torch's."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from farcall import _core
+
+_AnyFuture = TypeVar("_AnyFuture")
+
+
+def wait_all(futures: Iterable[Any]) -> list[Any]:
+    """Waits for them all, then returns their results, or raises the first one's exception."""
+    ours = [_as_ours(future) for future in futures]
+    try:
+        return [future.wait() for future in ours]
+    except Exception:
+        for future in ours:
+            with contextlib.suppress(Exception):
+                future.wait()
+        raise
+
+
+def wait_any(futures: Iterable[_AnyFuture], timeout: float | None = None) -> _AnyFuture:
+    """Waits until one is complete, with a result or an exception, and returns the first that is.
+
+    Raises RpcTimeout after `timeout` seconds, unless that is None or 0.
+    """
+    given = list(futures)
+    return given[_core.wait_any([_as_ours(future) for future in given], timeout or 0)]
+
+
+def _as_ours(future: object) -> _core.Future[Any]:
+    ours = _core.as_future(future)
+    if ours is None:
+        raise TypeError(f"expected a future of farcall's or torch's, but got {future!r}")
+    return ours

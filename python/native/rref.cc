@@ -1,0 +1,110 @@
+#include "farcall/python/rref.h"
+
+#include <nanobind/stl/string.h>
+
+#include "farcall/python/bindings.h"
+#include "farcall/python/future.h"
+#include "farcall/python/gil.h"
+#include "farcall/python/live_object.h"
+#include "farcall/python/recorder.h"
+#include "farcall/python/streams.h"
+#include "farcall/python/to_python.h"
+#include "farcall/runtime/runtime.h"
+
+namespace farcall::detail::py {
+namespace {
+
+PyTypeObject* rref_type = nullptr;
+
+void own(PythonRRef* self, nb::handle object, nb::handle /*type_hint*/) {
+  const Value value = live_value(object);
+  const RuntimeOnTorchStreams streams(has_device_tensor(value));
+  new (self) PythonRRef{without_gil([&] { return make_rref(value); })};
+}
+
+template <class Fetch>
+nb::object fetch(const PythonRRef& self, Fetch get_value) {
+  const RuntimeOnTorchStreams streams(true);  // Which devices the value is on is not yet known.
+  return ToPython(self.flavor)(without_gil(get_value));
+}
+
+nb::object to_here(const PythonRRef& self, double seconds) {
+  const std::optional<Duration> timeout = to_timeout(seconds);
+  if (const nb::object recorder = current_recorder(); recorder && !self.rref.is_owner()) {
+    return call(recorder.attr("fetch"), nb::find(self), nb::float_(seconds));
+  }
+  return fetch(self, [&] { return self.rref.to_here(timeout); });
+}
+
+nb::object local_value(const PythonRRef& self) {
+  return fetch(self, [&] { return self.rref.local_value(); });
+}
+
+bool confirmed_by_owner(const PythonRRef& self) {
+  const Future created = self.rref.created();
+  return self.rref.is_owner() || without_gil([&] { return created.done() && !created.error(); });
+}
+
+void backward(nb::handle self, nb::handle context_id, nb::handle retain_graph) {
+  static ImportedFunction from_rref("farcall.autograd", "_backward_from_rref");
+  from_rref(self, context_id, retain_graph);
+}
+
+void bind_proxy(nb::class_<PythonRRef>& type, const char* mode, const char* doc) {
+  static ImportedFunction proxy("farcall._proxy", "Proxy");
+  type.def(
+      mode,
+      [name = interned(mode)](nb::handle self, double timeout) {
+        to_timeout(timeout);
+        return proxy(name, self, nb::float_(timeout));
+      },
+      nb::arg("timeout") = -1.0, doc);
+}
+
+}  // namespace
+
+const PythonRRef* as_python_rref(nb::handle object) {
+  const bool is_one = PyObject_TypeCheck(object.ptr(), rref_type) != 0 && nb::inst_ready(object);
+  return is_one ? nb::inst_ptr<PythonRRef>(object) : nullptr;
+}
+
+void bind_rref(nb::module_& module) {
+  nb::class_<PythonRRef> type(
+      module, "RRef", nb::is_generic(), nb::is_weak_referenceable(),
+      "A handle to a value, which its owner keeps while any worker has one. RRef(value) makes one "
+      "that this worker owns.");
+  rref_type = reinterpret_cast<PyTypeObject*>(type.ptr());
+  type.def("__init__", own, nb::arg("value").none(), nb::arg("type_hint") = nb::none())
+      .def("to_here", to_here, nb::arg("timeout") = -1.0,
+           "Waits for the value and returns a copy, or on the owner the value itself.")
+      .def("local_value", local_value, "Waits for the value and returns it. Only on the owner.")
+      .def("owner", [](const PythonRRef& self) { return self.rref.owner(); })
+      .def("owner_name", [](const PythonRRef& self) { return self.rref.owner().name; })
+      .def("is_owner", [](const PythonRRef& self) { return self.rref.is_owner(); })
+      .def("confirmed_by_owner", confirmed_by_owner,
+           "False on the worker that called remote(), until the owner has made the value.")
+      .def("backward", backward, nb::arg("dist_autograd_ctx_id") = -1,
+           nb::arg("retain_graph") = false, "Runs a backward pass from the value, a scalar tensor.")
+      .def(
+          "__eq__", [](const PythonRRef& a, const PythonRRef& b) { return a.rref == b.rref; },
+          nb::is_operator())
+      .def("__hash__", [](const PythonRRef& self) { return self.rref.reference()->address().id; })
+      .def(
+          "__repr__",
+          [](const PythonRRef& self) { return "<RRef owned by '" + self.rref.owner().name + "'>"; })
+      .def("__reduce__", [](nb::handle) {
+        throw Error(
+            ErrorKind::kInvalidArgument,
+            "an RRef can be pickled or copied only as part of a call's arguments or result, "
+            "since its owner must know of every handle. Use what its to_here() returns.");
+      });
+  bind_proxy(type, "rpc_sync", "A proxy whose methods run on the owner, and return their results.");
+  bind_proxy(type, "rpc_async", "A proxy whose methods run on the owner, and return Futures.");
+  bind_proxy(type, "remote", "A proxy whose methods run on the owner, and return RRefs.");
+
+  module.def("creation_of", [](const PythonRRef& self) {
+    return PythonFuture(self.rref.created(), TensorFlavor::kNative);
+  });
+}
+
+}  // namespace farcall::detail::py

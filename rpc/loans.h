@@ -1,0 +1,75 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <unordered_map>
+
+#include "farcall/core/process.h"
+#include "farcall/rpc/services.h"
+
+namespace farcall::detail {
+
+class RRefHandle;
+class WorkerState;
+
+// How an owner comes to know when the last handle to a value is gone, in whatever order messages
+// arrive.
+//
+// A message that holds RRefs is a loan: its sender keeps those handles until the receiver repays
+// it. The receiver does so once each handle that it made from the message is either gone, or
+// counted by the owner. A counted handle is released when it goes. So from every handle a chain of
+// loans leads to a counted one.
+//
+// None of this holds up a call. Notices wait a moment and travel in batches, and a handle that is
+// gone by then, like most of a handler's arguments, is never counted at all. Usable from any
+// thread; make it with std::make_shared.
+class Loans final : public Lending, public std::enable_shared_from_this<Loans> {
+ public:
+  Loans(std::weak_ptr<WorkerState> worker, std::shared_ptr<Agent> agent)
+      : worker_(std::move(worker)), agent_(std::move(agent)) {}
+
+  // What the other members call on this one.
+  void add_services(Services& services);
+
+  void check(const References& references) const override;
+  LoanId lend(References references) override;
+  std::shared_ptr<ReferenceReader> borrow(int lender, LoanId loan) override;
+
+  // For the end of a counted handle.
+  void release(Reference::Address address);
+
+  size_t unpaid() const;
+
+  // Forgives all loans, and sends nothing from now on.
+  void close();
+
+ private:
+  class Debt;
+
+  // What one peer is to be told.
+  struct Notices {
+    std::vector<std::weak_ptr<RRefHandle>> to_count;
+    List released;
+    List repaid;
+  };
+
+  template <class Change>
+  void note(Change change);
+  void send_notices();
+  void send(int peer, Notices notices);
+  void on_repaid(const List& loans);
+
+  const std::weak_ptr<WorkerState> worker_;
+  const std::shared_ptr<Agent> agent_;
+  const uint32_t generation_ = fork_generation();
+
+  mutable std::mutex mutex_;  // Guards all below. No handle is dropped under it.
+  std::unordered_map<LoanId, References> loans_;
+  LoanId last_loan_ = 0;
+  std::map<int, Notices> notices_;  // By rank.
+  std::vector<std::shared_ptr<const RRefHandle>> lent_unmade_;
+  bool send_is_due_ = false;
+  bool closed_ = false;
+};
+
+}  // namespace farcall::detail

@@ -1,0 +1,102 @@
+#include "farcall/rpc/rref_handle.h"
+
+#include <fmt/core.h>
+
+#include "farcall/core/future_state.h"
+#include "farcall/rpc/worker_state.h"
+
+namespace farcall::detail {
+namespace {
+
+constexpr const char* kFetchService = "farcall.fetch";
+constexpr const char* kFailService = "farcall.fail";
+
+// Tells the time-out of the creating call from that of a fetch.
+Error as_creation_error(const Error& error) {
+  if (error.kind() != ErrorKind::kTimeout || error.cause()) return error;
+  return {error.kind(), fmt::format("RRef creation failed: {}", error.what())};
+}
+
+}  // namespace
+
+RRefHandle::~RRefHandle() {
+  if (worker_->inherited() || debt_) return;
+  // After the creating call, which the release must not overtake.
+  created().add_callback(
+      [worker = worker_, address = address()](const Future&) { worker->loans().release(address); });
+}
+
+void RRefHandle::add_services(Services& services, const WorkerState& worker) {
+  add_service(services, kFetchService, [](const Value& rref) {
+    const std::shared_ptr<OwnedValue> owned = of(*rref.as_reference()).owned_value();
+    return owned->made().then([owned, rref](const Future&) { return owned->use(); });
+  });
+  add_service(services, kFailService, [owned = worker.owned()](RRefId id, const Value& error) {
+    owned->at(id)->fail(error_from_value(error));
+  });
+}
+
+bool RRefHandle::is_owner() const { return address().owner == worker_->agent().self().id; }
+
+std::shared_ptr<OwnedValue> RRefHandle::owned_value() const {
+  if (is_owner()) return worker_->owned()->at(address().id);
+  throw Error(ErrorKind::kInvalidArgument,
+              fmt::format("local_value() works only on the RRef's owner, which is worker '{}'. Use "
+                          "to_here() for a copy.",
+                          worker_->member(address().owner).name));
+}
+
+Value RRefHandle::await_local(Duration timeout) const {
+  worker_->require_usable();
+  const std::shared_ptr<OwnedValue> owned = owned_value();
+  const Deadline deadline = deadline_after(timeout);
+  await_creation(deadline, timeout);
+  if (!owned->made().wait_until(deadline)) throw_not_made(timeout);
+  return owned->use();
+}
+
+// The fetch leaves at once, so that it shares its round trip with the creating call.
+Value RRefHandle::await_fetch(Duration timeout) const {
+  const Future fetched = worker_->call(address().owner, builtin(kFetchService),
+                                       {Value(shared_from_this())}, {timeout});
+  fetched.state()->mark_read();
+  try {
+    await_creation(deadline_after(timeout), timeout);
+    return fetched.wait();
+  } catch (...) {
+    fetched.cancel();
+    throw;
+  }
+}
+
+bool RRefHandle::begins_to_share_creation() const {
+  if (!created_ || was_lent_.exchange(true)) return false;
+  return !created_->state()->done() || created_->state()->peek_error();
+}
+
+// The callbacks keep this handle, so that its release cannot overtake the word.
+void RRefHandle::share_creation() const {
+  created().add_callback([self = shared_from_this()](const Future& done) {
+    const std::optional<Error> error = done.error();
+    if (!error) return;
+    const auto [id, owner] = self->address();
+    call_service(self->worker_->agent(), owner, kFailService,
+                 {id, error_to_value(as_creation_error(*error))})
+        .add_callback([self](const Future&) {});
+  });
+}
+
+void RRefHandle::await_creation(Deadline deadline, Duration timeout) const {
+  if (!created_) return;
+  if (!created_->wait_until(deadline)) throw_not_made(timeout);
+  if (const std::optional<Error> error = created_->error()) throw as_creation_error(*error);
+}
+
+void RRefHandle::throw_not_made(Duration timeout) const {
+  throw Error(ErrorKind::kTimeout,
+              fmt::format("the wait timed out: worker '{}' has not made this RRef's value within "
+                          "{:g} s. Pass a longer timeout, or 0 for none.",
+                          worker_->member(address().owner).name, seconds(timeout)));
+}
+
+}  // namespace farcall::detail

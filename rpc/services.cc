@@ -1,0 +1,14 @@
+#include "farcall/rpc/services.h"
+
+#include "farcall/core/future_state.h"
+
+namespace farcall::detail {
+
+Future call_service(Agent& agent, int rank, const char* name, Arguments args, Duration timeout) {
+  Future answer = agent.call(rank, encode_request(builtin(name), args, {}),
+                             {.timeout = timeout, .housekeeping = true});
+  answer.state()->mark_read();
+  return answer;
+}
+
+}  // namespace farcall::detail

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "farcall/rpc/agent.h"
+#include "farcall/rpc/builtin.h"
+
+// One worker's own builtins, by which the members of a group keep house. Their names start with
+// kReservedPrefix.
+namespace farcall::detail {
+
+using Services = std::map<std::string, Builtin, std::less<>>;
+
+template <class F>
+void add_service(Services& services, const char* name, F function) {
+  services[name] = make_builtin(name, std::function(std::move(function)));
+}
+
+// Never blocks. The error of a peer that is gone may be left unread.
+Future call_service(Agent& agent, int rank, const char* name, Arguments args = {},
+                    Duration timeout = {});
+
+}  // namespace farcall::detail
