@@ -3,9 +3,10 @@
 import copyreg
 import io
 import pickle
+from collections.abc import Callable
 from contextvars import ContextVar
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -18,6 +19,18 @@ from farcall._reduce_function import reduce_function, reduce_method
 _arriving_tensors: ContextVar[list[Any]] = ContextVar("arriving_tensors")
 
 _REDUCERS = cloudpickle.Pickler.dispatch_table.maps[0] | {MethodType: reduce_method}
+
+
+_Reduced = tuple[Any, ...]  # What __reduce__ returns.
+_Link = Callable[[Any, _Reduced], _Reduced]
+
+
+class Watched(NamedTuple):
+    """Arrives as its `content`. On the way, `link` is given each tensor in it that needs a gradient
+    and the way that it would be pickled, and returns the way that it shall be."""
+
+    content: Any
+    link: _Link
 
 
 def dumps(thing: object, table: TensorTable | None) -> bytes:
@@ -43,6 +56,10 @@ def _lifted_tensor(index: int) -> Any:
     return _arriving_tensors.get()[index]
 
 
+def _unwrapped(content: Any) -> Any:
+    return content
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     # cloudpickle chains its reducers to these, and a miss in a ChainMap is slow.
     dispatch_table = copyreg.dispatch_table
@@ -51,6 +68,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._table = table
         self._namespaces: dict[int, dict[str, Any]] = {}
+        self._link: _Link | None = None
         self.latest: object = None
 
     def reducer_override(self, thing: Any) -> Any:
@@ -65,6 +83,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if cls is FunctionType:
                 return reduce_function(thing, self._namespaces)
             return super().reducer_override(thing)
+        if cls is Watched:
+            self._link = thing.link
+            return _unwrapped, (thing.content,)
         if reduce := _REDUCERS.get(cls):
             return reduce(thing)
         if cls.__module__ in _names.TORCH_CALLABLE_MODULES and (name := name_of(thing)):
@@ -73,14 +94,23 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce_exception(thing)
         if self._table is None:
             return NotImplemented
-        if (index := self._table.add(thing)) is not None:
-            return _lifted_tensor, (index,)
-        if _names.is_instance(thing, "torch", "Tensor"):
-            from farcall._reduce_torch import reduce_tensor
+        reduced = _lift(thing, self._table)
+        if self._link and _names.is_instance(thing, "torch", "Tensor") and thing.requires_grad:
+            if reduced is NotImplemented:
+                reduced = thing.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            return self._link(thing, reduced)
+        return reduced
 
-            return reduce_tensor(thing)
-        if _names.is_instance(thing, "numpy", "ndarray"):
-            from farcall._reduce_numpy import reduce_array
 
-            return reduce_array(thing)
-        return NotImplemented
+def _lift(thing: Any, table: TensorTable) -> Any:
+    if (index := table.add(thing)) is not None:
+        return _lifted_tensor, (index,)
+    if _names.is_instance(thing, "torch", "Tensor"):
+        from farcall._reduce_torch import reduce_tensor
+
+        return reduce_tensor(thing)
+    if _names.is_instance(thing, "numpy", "ndarray"):
+        from farcall._reduce_numpy import reduce_array
+
+        return reduce_array(thing)
+    return NotImplemented

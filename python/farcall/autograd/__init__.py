@@ -1,0 +1,95 @@
+"""Gradients of a model that is spread over workers, with torch.distributed.autograd's interface."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from farcall import _core
+from farcall._errors import InvalidArgument
+from farcall.autograd import _contexts, _pass, _recording
+
+__all__ = ["backward", "context", "get_gradients", "is_available"]
+
+
+def is_available() -> bool:
+    return True
+
+
+class context:
+    """Records the calls made in a `with` block, nested ones included, and gives the context's id.
+
+    Leaving the block frees the record and its gradients on every worker.
+    """
+
+    def __enter__(self) -> int:
+        self._id = _recording.open_context().id
+        return self._id
+
+    def __exit__(self, *_: object) -> None:
+        _recording.close_context(self._id)
+
+
+def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool = False) -> None:
+    """Adds the gradients of the scalars `roots` to the context, on each worker that has a leaf.
+
+    It returns when all have finished, and leaves every `.grad` as it was.
+    """
+    found = _contexts.find(context_id)
+    if isinstance(roots, torch.Tensor):
+        raise TypeError("roots must be a list of tensors, as in backward(context_id, [loss])")
+    roots = list(roots)
+    if not roots:
+        raise InvalidArgument("backward() was given no roots. Pass the loss, as in [loss].")
+    for index, root in enumerate(roots):
+        _check_root(index, root)
+    with _recording.paused():
+        _pass.coordinate(found, roots, retain_graph)
+
+
+def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
+    """The context's gradients for the leaves on this worker, by leaf."""
+    return _contexts.find(context_id).gradients.by_leaf()
+
+
+def _check_root(index: int, root: object) -> None:
+    if not isinstance(root, torch.Tensor):
+        raise TypeError(f"root {index} must be a tensor, but is a {type(root).__qualname__}")
+    if not root.requires_grad:
+        raise InvalidArgument(
+            f"root {index} needs no gradient. Compute it from a tensor that has requires_grad, "
+            "inside the context and outside torch.no_grad()."
+        )
+    if root.numel() != 1:
+        raise InvalidArgument(
+            f"root {index} is not a scalar: its shape is {tuple(root.shape)}. Reduce it, as with "
+            "sum() or mean()."
+        )
+
+
+def _backward_from_rref(rref: _core.RRef[Any], context_id: int, retain_graph: bool) -> None:
+    if not rref.is_owner():
+        if context_id < 0:
+            raise InvalidArgument(
+                "User RRefs require 'dist_autograd_ctx_id' to be specified, since the value is on "
+                f"worker '{rref.owner_name()}'. Pass the id that farcall.autograd.context() gave."
+            )
+        _contexts.find(context_id).admit_callee(rref.owner().id)
+        with _recording.paused():
+            _core.rpc_sync(rref.owner(), _backward_on_owner, (rref, context_id, retain_graph))
+        return
+    root = rref.local_value()
+    if not isinstance(root, torch.Tensor):
+        raise InvalidArgument(
+            "RRef should contain a tensor for .backward(), but this one holds a "
+            f"{type(root).__qualname__}. Call it on the RRef of the loss."
+        )
+    if context_id < 0:
+        torch.autograd.backward(root, retain_graph=retain_graph)
+    else:
+        backward(context_id, [root], retain_graph)
+
+
+def _backward_on_owner(rref: _core.RRef[Any], context_id: int, retain_graph: bool) -> None:
+    _contexts.join(context_id)  # The call that makes the value may not have arrived yet.
+    _backward_from_rref(rref, context_id, retain_graph)

@@ -1,0 +1,162 @@
+"""The contexts that this worker takes part in, from their first call to their release.
+
+A context's id is its creator's rank, followed by a serial number. Calls and releases overtake each
+other, so a worker must know a context that is over when its late call comes. Rather than one id,
+a release therefore lists which of its creator's contexts are still open. The newest list of each
+creator is all that a worker keeps, and it also makes up for a release that never came.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from farcall import _core, _lifecycle
+from farcall._errors import InvalidArgument, RpcError
+from farcall.autograd._gradients import Gradients
+
+if TYPE_CHECKING:
+    from farcall.autograd._pass import Key, Pass
+
+_SERIAL_BITS = 48
+
+_lock = threading.Lock()  # Guards what follows, and each context's `callees` and `is_over`.
+_contexts: dict[int, Context] = {}
+_open_by_creator: dict[int, tuple[int, list[int]]] = {}  # Its next id, and the open ones below it.
+_opened = 0
+
+
+class Context:
+    """This worker's part of one context."""
+
+    def __init__(self, context_id: int, rank: int) -> None:
+        self.id = context_id
+        self.rank = rank
+        self.is_over = False
+        self.callees: set[int] = set()
+        self.send_numbers = itertools.count(1)
+        self.sends: dict[int, torch.Tensor] = {}  # By number, the outputs of the Send nodes.
+        self.passes: dict[Key, Pass] = {}
+        self.gradients = Gradients()
+
+    def admit_callee(self, rank: int) -> bool:
+        """Has the release passed on to that worker. False if it is too late for that."""
+        with _lock:
+            self.callees.add(rank)
+            return not self.is_over
+
+    def end(self) -> None:
+        for running in list(self.passes.values()):
+            running.fail(RpcError(f"autograd context {self.id} was left during its backward()"))
+        self.sends.clear()
+        self.gradients = Gradients()
+
+
+def create() -> Context:
+    global _opened
+    rank = _core.get_worker_info().id
+    with _lock:
+        context = Context(rank << _SERIAL_BITS | _opened, rank)
+        _opened += 1
+        _contexts[context.id] = context
+    return context
+
+
+def join(context_id: int) -> Context | None:
+    """This worker's part of the context, made if need be. None if the context is over."""
+    if context := _contexts.get(context_id):
+        return context
+    rank = _core.get_worker_info().id
+    with _lock:
+        if _is_over(context_id):
+            return None
+        return _contexts.setdefault(context_id, Context(context_id, rank))
+
+
+def find(context_id: int) -> Context:
+    if not isinstance(context_id, int):
+        raise TypeError(f"a context is given by the id that its `with` gave, not {context_id!r}")
+    if context := _contexts.get(context_id):
+        return context
+    name = _core.get_worker_info().name
+    raise InvalidArgument(
+        f"Could not find autograd context with id: {context_id} on worker '{name}'. A context "
+        "lasts as long as its `with` block, on the workers that its calls have reached."
+    )
+
+
+def gradients_of(context_id: int) -> Gradients:
+    """As find(), but a worker that an open context has not reached just has no gradients."""
+    with _lock:
+        is_elsewhere = context_id not in _contexts and not _is_over(context_id)
+    return Gradients() if is_elsewhere else find(context_id).gradients
+
+
+def count() -> int:
+    return len(_contexts)
+
+
+def release(context_id: int) -> None:
+    """Ends a context that this worker created, here and on every worker that it has reached."""
+    with _lock:
+        context = _contexts.get(context_id)
+        if context is None:
+            return  # The worker has shut down.
+        context.is_over = True
+        next_id = context.rank << _SERIAL_BITS | _opened
+        still_open = [each.id for each in _created_by(context.rank) if not each.is_over]
+    _on_release(context.rank, next_id, still_open)
+
+
+def notify(ranks: Iterable[int], function: Callable[..., None], *args: Any) -> None:
+    """Calls workers that may be gone, as this one may be, and waits for none."""
+    for rank in ranks:
+        with contextlib.suppress(RpcError):
+            _core.rpc_async(rank, function, args).add_done_callback(_ignore_loss)
+
+
+def _ignore_loss(reply: _core.Future[None]) -> None:
+    with contextlib.suppress(RpcError):
+        reply.value()
+
+
+def _on_release(creator: int, next_id: int, still_open: list[int]) -> None:
+    with _lock:
+        known_next_id, known_open = _open_by_creator.get(creator, (0, []))
+        if (next_id, -len(still_open)) > (known_next_id, -len(known_open)):
+            _open_by_creator[creator] = next_id, still_open
+        ended = [_contexts.pop(each.id) for each in _created_by(creator) if _is_over(each.id)]
+        for context in ended:
+            context.is_over = True
+        newest = _open_by_creator[creator]
+    for context in ended:
+        notify(context.callees - {creator, context.rank}, _on_release, creator, *newest)
+        context.end()
+
+
+def _created_by(rank: int) -> list[Context]:
+    return [context for context in _contexts.values() if context.id >> _SERIAL_BITS == rank]
+
+
+def _is_over(context_id: int) -> bool:
+    next_id, still_open = _open_by_creator.get(context_id >> _SERIAL_BITS, (0, []))
+    return context_id < next_id and context_id not in still_open
+
+
+def _forget_all() -> None:
+    with _lock:
+        ended = list(_contexts.values())
+        for context in ended:
+            context.is_over = True
+        _contexts.clear()
+        _open_by_creator.clear()
+    for context in ended:
+        context.end()
+
+
+_lifecycle.after_shutdown.append(_forget_all)

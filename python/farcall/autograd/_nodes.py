@@ -1,0 +1,91 @@
+"""The nodes that join the workers' graphs. Their backward halves ask the running pass."""
+
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import torch
+
+from farcall._errors import InvalidArgument
+
+# Where a tensor came from: the context's id, the sender's rank, and its number for that send.
+Origin = tuple[int, int, int]
+
+
+class RunningPass(Protocol):
+    def await_gradient(self, send_number: int) -> torch.Tensor | None: ...
+    def return_gradient(self, origin: Origin, gradient: torch.Tensor | None) -> None: ...
+    def begin_accumulating(self) -> None: ...
+
+
+running_pass: ContextVar[RunningPass] = ContextVar("running_pass")
+
+# torch makes a node only if an input needs a gradient, and Receive has no input of its own.
+with torch.inference_mode(False):
+    ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+class Send(torch.autograd.Function):
+    """Its output is a stand-in, which is made a root of the pass if the gradient is on its way."""
+
+    @staticmethod
+    def forward(node: Any, tensor: torch.Tensor, number: int) -> torch.Tensor:
+        node.number, node.device = number, tensor.device
+        return torch.empty((), device="cpu")
+
+    @staticmethod
+    def backward(node: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, None]:
+        gradient = running_pass.get().await_gradient(node.number)
+        return None if gradient is None else gradient.to(node.device), None
+
+
+class Receive(torch.autograd.Function):
+    """The tensor comes in a list, since torch would turn an input that is returned into a view."""
+
+    @staticmethod
+    def forward(node: Any, _: torch.Tensor, boxed: list[torch.Tensor], origin: Origin) -> Any:
+        node.origin = origin
+        node.set_materialize_grads(False)
+        return boxed[0]
+
+    @staticmethod
+    def backward(node: Any, gradient: torch.Tensor | None) -> tuple[None, None, None]:
+        running = running_pass.get(None)
+        if running is None:
+            raise InvalidArgument(
+                "this graph goes on in another worker, where torch's own backward cannot follow. "
+                "Use farcall.autograd.backward(context_id, [loss]), or detach() what was received."
+            )
+        running.return_gradient(node.origin, gradient)
+        return None, None, None
+
+
+class Accumulate(torch.autograd.Function):
+    """Adds nothing to the leaves, but torch accumulates into none of them before this has run."""
+
+    @staticmethod
+    def forward(node: Any, *leaves: torch.Tensor) -> torch.Tensor:
+        return torch.empty((), device="cpu")
+
+    @staticmethod
+    def backward(node: Any, _: torch.Tensor) -> tuple[None, ...]:
+        running_pass.get().begin_accumulating()
+        return (None,) * len(node.needs_input_grad)
+
+
+def with_priority(priority: int, function: Any, *inputs: Any) -> torch.Tensor:
+    """Applies `function`. Of the nodes that are ready, torch runs the one of highest priority."""
+    output = apply(function, *inputs)
+    node: Any = output.grad_fn
+    node._set_sequence_nr(priority)
+    return output
+
+
+def apply(function: Any, *inputs: Any) -> torch.Tensor:
+    """Makes the node whatever the mode of the thread that happens to pickle or unpickle."""
+    output: torch.Tensor
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        output = function.apply(*inputs)
+    else:
+        with torch.inference_mode(False), torch.enable_grad():
+            output = function.apply(*inputs)
+    return output

@@ -1,0 +1,159 @@
+"""Carries a context along with calls, and links each tensor that needs a gradient to its copy.
+
+The links are made while a message is pickled and unpickled, so a tensor is found wherever it is.
+"""
+
+import contextlib
+from collections.abc import Callable, Coroutine, Iterator
+from types import CoroutineType
+from typing import Any
+
+import torch
+
+from farcall import _core
+from farcall._errors import InvalidArgument
+from farcall._pickling import Watched
+from farcall._targets import Builtin
+from farcall.autograd import _contexts, _nodes
+
+_Call = tuple[Any, tuple[Any, ...], dict[str, Any] | None]
+
+
+class Recorder:
+    """What farcall._core.call_recorder holds inside a context."""
+
+    def __init__(self, context: _contexts.Context) -> None:
+        self.context = context
+
+    def rewrite(
+        self,
+        to: _core.WorkerInfo,
+        func: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None,
+        keeps: bool,
+        on_value: bool,
+    ) -> _Call:
+        unchanged = func, args, kwargs
+        if not torch.is_grad_enabled() or self.context.is_over:
+            return unchanged
+        if isinstance(func, _core.Target):
+            if not _needs_gradient((args, kwargs)):
+                return unchanged
+            func = _differentiable(func)
+        if not callable(func) or not self.context.admit_callee(to.id):
+            return unchanged
+        call = Watched((self.context.id, keeps, func, args, kwargs), self._link)
+        return _serve_on_value if on_value else _serve, (call,), None
+
+    def fetch(self, rref: _core.RRef[Any], timeout: float) -> Any:
+        if torch.is_grad_enabled():
+            # A C++ owner refuses this. If the error is the value's own, the plain fetch repeats it.
+            with contextlib.suppress(InvalidArgument):
+                return _core.rpc_sync(rref.owner(), _value_of, (rref,), None, timeout)
+        with paused():
+            return rref.to_here(timeout)
+
+    def answer(self, result: Any, keeps: bool) -> Any:
+        """What a handler returns in place of `result`."""
+        if isinstance(result, CoroutineType):
+            return self._answer_coroutine(result, keeps)
+        if keeps:
+            return result
+        if (future := _core.as_future(result)) is not None:
+            return future.then(lambda done: Watched(done.value(), self._link))
+        return Watched(result, self._link)
+
+    async def _answer_coroutine(self, handler: Coroutine[Any, Any, Any], keeps: bool) -> Any:
+        _core.call_recorder.set(self)  # Only for this task.
+        return self.answer(await handler, keeps)
+
+    def _link(self, tensor: torch.Tensor, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+        context = self.context
+        number = next(context.send_numbers)
+        context.sends[number] = _nodes.with_priority(number, _nodes.Send, tensor, number)
+        return _receive, (context.id, context.rank, number, *reduced[:2]), *reduced[2:]
+
+
+def current() -> _contexts.Context | None:
+    recorder = _core.call_recorder.get()
+    return None if recorder is None or recorder.context.is_over else recorder.context
+
+
+def open_context() -> _contexts.Context:
+    if outer := current():
+        raise InvalidArgument(
+            f"Already have an autograd context id for this thread: {outer.id}. Contexts do not "
+            "nest, and a handler is inside that of its caller. Use that one, or leave it first."
+        )
+    context = _contexts.create()
+    _core.call_recorder.set(Recorder(context))
+    return context
+
+
+def close_context(context_id: int) -> None:
+    if (context := current()) is None or context.id == context_id:
+        _core.call_recorder.set(None)
+    with paused():
+        _contexts.release(context_id)
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    token = _core.call_recorder.set(None)
+    try:
+        yield
+    finally:
+        _core.call_recorder.reset(token)
+
+
+def _needs_gradient(thing: object) -> bool:
+    """Looks where an operator or a script would."""
+    if isinstance(thing, (tuple, list, dict)):
+        return any(map(_needs_gradient, thing.values() if isinstance(thing, dict) else thing))
+    return isinstance(thing, torch.Tensor) and thing.requires_grad
+
+
+def _differentiable(target: _core.Target) -> Any:
+    if isinstance(target, Builtin):
+        raise InvalidArgument(
+            f"{target!r} has no derivative, but an argument needs a gradient. Pass its detach(), "
+            "or call it from the forward() and backward() of a torch.autograd.Function."
+        )
+    return getattr(target, "__wrapped__", target)  # An operator runs in torch when it is called.
+
+
+def _receive(
+    context_id: int, sender: int, number: int, rebuild: Callable[..., Any], args: tuple[Any, ...]
+) -> torch.Tensor:
+    tensor: torch.Tensor = rebuild(*args)
+    if not tensor.is_leaf:
+        return tensor  # Its class has rebuilt it from another tensor, which is linked.
+    tensor.requires_grad_(False)
+    return _nodes.apply(_nodes.Receive, _nodes.ANCHOR, [tensor], (context_id, sender, number))
+
+
+def _serve(call: tuple[Any, ...], *value: Any) -> Any:
+    context_id, keeps, func, args, kwargs = call
+    context = _contexts.join(context_id)
+    if context is None:
+        return func(*value, *args, **(kwargs or {}))
+    recorder = Recorder(context)
+    token = _core.call_recorder.set(recorder)
+    try:
+        result = func(*value, *args, **(kwargs or {}))
+    finally:
+        _core.call_recorder.reset(token)
+    return recorder.answer(result, keeps)
+
+
+def _serve_on_value(value: Any, call: tuple[Any, ...]) -> Any:
+    return _serve(call, value)
+
+
+def _value_of(rref: _core.RRef[Any]) -> _core.Future[Any]:
+    def value(creation: _core.Future[None]) -> Any:
+        creation.value()
+        return rref.local_value()
+
+    return _core.creation_of(rref).then(value)

@@ -1,0 +1,180 @@
+"""A module that lives on another worker, with torch.distributed.nn's interface."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, Self
+
+import torch
+from torch.utils._pytree import tree_any_only, tree_map_only
+
+from farcall import _core
+from farcall._errors import InvalidArgument
+from farcall._optim_shard import copy_to_cpu
+from farcall.autograd import _recording
+from farcall.autograd._gradients import holding
+
+__all__ = ["RemoteModule"]
+
+
+def _refused(name: str, instead: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise InvalidArgument(f"{name}() would not reach a RemoteModule's module. {instead}")
+
+    return refuse
+
+
+class RemoteModule(torch.nn.Module):
+    """Makes `module_cls(*args, **kwargs)` on `remote_device`, and calls it there.
+
+    That is a worker and a device: "ps/cuda:0", "rank:1/cpu", or just "ps" for its CPU. The
+    constructor does not wait, so an error of `module_cls` is raised at each use.
+    """
+
+    def __init__(
+        self,
+        remote_device: str,
+        module_cls: Callable[..., torch.nn.Module],
+        args: tuple[Any, ...] | None = None,
+        kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.on, self.device = _parse(remote_device)
+        with _recording.paused():  # A parameter among the arguments must arrive as a leaf.
+            self.module_rref: _core.RRef[torch.nn.Module] = _core.remote(
+                self.on, _create, (module_cls, args or (), kwargs or {}, self.device)
+            )
+
+    @staticmethod
+    def init_from_module_rref(
+        remote_device: str, module_rref: _core.RRef[torch.nn.Module]
+    ) -> "RemoteModule":
+        """For a module that is on `remote_device` already."""
+        module = RemoteModule.__new__(RemoteModule)
+        torch.nn.Module.__init__(module)
+        module.on, module.device = _parse(remote_device)
+        if _core.get_worker_info(module.on) != module_rref.owner():
+            raise InvalidArgument(
+                f"the module is on worker '{module_rref.owner_name()}', not at '{remote_device}'"
+            )
+        module.module_rref = module_rref
+        return module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call("rpc_sync", _forward, self.device, args, kwargs)
+
+    def forward_async(self, *args: Any, **kwargs: Any) -> _core.Future[Any]:
+        reply: _core.Future[Any] = self._call("rpc_async", _forward, self.device, args, kwargs)
+        return reply
+
+    def get_module_rref(self) -> _core.RRef[torch.nn.Module]:
+        return self.module_rref
+
+    def remote_parameters(self, recurse: bool = True) -> list[_core.RRef[torch.nn.Parameter]]:
+        """What a DistributedOptimizer takes."""
+        rrefs: list[_core.RRef[torch.nn.Parameter]] = self._call("rpc_sync", _parameters, recurse)
+        return rrefs
+
+    def train(self, mode: bool = True) -> Self:
+        self._call("rpc_sync", _train, mode)
+        return super().train(mode)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        with _recording.paused():
+            return self._call("rpc_sync", _load, state_dict, strict, assign)
+
+    def extra_repr(self) -> str:
+        return f"on={self.on!r}, device={self.device!r}"
+
+    # state_dict() and load_state_dict() of an enclosing module come through these two.
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        state, versions = self._call("rpc_sync", _save, prefix)
+        destination.update(state)
+        getattr(destination, "_metadata", {}).update(versions)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        local_metadata: Mapping[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        own = {key[len(prefix) :]: state_dict[key] for key in state_dict if key.startswith(prefix)}
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        missing, unexpected = self.load_state_dict(own, strict=False, assign=assign)
+        missing_keys += [prefix + key for key in missing]
+        unexpected_keys += [prefix + key for key in unexpected]
+
+    def _call(self, mode: str, function: Callable[..., Any], *args: Any) -> Any:
+        return _core.call_on_value(mode, self.module_rref, function, args, None, -1.0)
+
+    parameters = _refused("parameters", "Use remote_parameters().")
+
+
+# Inherited, these would act on the empty local module, and seem to have worked.
+for _name in (
+    *("to", "to_empty", "cpu", "cuda", "xpu", "type", "float", "double", "half", "bfloat16"),
+    *("requires_grad_", "zero_grad", "share_memory", "buffers"),
+    *("register_buffer", "register_parameter", "add_module"),
+):
+    setattr(RemoteModule, _name, _refused(_name, "Call it through get_module_rref().remote()."))
+
+
+def _parse(remote_device: str) -> tuple[str | int, str]:
+    if not isinstance(remote_device, str):
+        raise TypeError(f"remote_device must be a string like 'ps/cpu', but got {remote_device!r}")
+    worker, slash, device = remote_device.partition("/")
+    try:
+        on = int(worker.removeprefix("rank:")) if worker.startswith("rank:") else worker
+        return on, str(torch.device(device if slash else "cpu"))
+    except (ValueError, RuntimeError) as error:
+        raise InvalidArgument(
+            f"'{remote_device}' is no remote device. Write it as 'ps/cuda:0', 'rank:1/cpu' or 'ps'."
+        ) from error
+
+
+def _create(
+    module_cls: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], device: str
+) -> torch.nn.Module:
+    module = module_cls(*args, **kwargs)
+    if not isinstance(module, torch.nn.Module):
+        raise InvalidArgument(
+            "Expect `module_cls(*args, **kwargs)` returns an instance of <class nn.Module>, and "
+            f"not a {type(module).__qualname__}. For other objects, use farcall.remote()."
+        )
+    return module.to(device)
+
+
+def _forward(
+    module: torch.nn.Module, device: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    if device == "cpu":
+        return module(*args, **kwargs)
+    came_from_cpu = not tree_any_only(torch.Tensor, lambda each: not each.is_cpu, (args, kwargs))
+    args, kwargs = tree_map_only(torch.Tensor, lambda each: each.to(device), (args, kwargs))
+    result = module(*args, **kwargs)
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, result) if came_from_cpu else result
+
+
+def _parameters(module: torch.nn.Module, recurse: bool) -> list[_core.RRef[torch.nn.Parameter]]:
+    return [_core.RRef(parameter) for parameter in module.parameters(recurse)]
+
+
+def _train(module: torch.nn.Module, mode: bool) -> None:
+    module.train(mode)
+
+
+def _save(module: torch.nn.Module, prefix: str) -> tuple[OrderedDict[str, Any], Any]:
+    with holding(module.parameters()):
+        state = module.state_dict(prefix=prefix)
+        return copy_to_cpu(OrderedDict(state)), getattr(state, "_metadata", {})
+
+
+def _load(module: torch.nn.Module, state: Mapping[str, Any], strict: bool, assign: bool) -> Any:
+    with holding(module.parameters()):
+        return module.load_state_dict(state, strict, assign)

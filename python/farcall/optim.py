@@ -1,0 +1,190 @@
+"""An optimizer for parameters on several workers, with torch.distributed.optim's interface."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from farcall import _core, _waiting
+from farcall._errors import InvalidArgument
+from farcall._optim_shard import Group, Shard, settings_of
+from farcall.autograd import _contexts, _recording
+
+__all__ = ["DistributedOptimizer"]
+
+
+class _Part(NamedTuple):
+    """A shard, and which of our groups and parameters are its own, in its order."""
+
+    shard: _core.RRef[Shard]
+    group_indices: list[int]
+    parameter_indices: list[int]
+
+
+class DistributedOptimizer(torch.optim.Optimizer):
+    """Runs an `optimizer_class(params, *args, **kwargs)` on each worker that owns a parameter.
+
+    `params_rref` holds RRefs of parameters, or groups of them as torch's optimizers take. A change
+    to `param_groups` reaches the workers with the next step, so torch's schedulers work on it.
+    """
+
+    def __init__(
+        self,
+        optimizer_class: Callable[..., Any],
+        params_rref: Iterable[_core.RRef[Any]] | Iterable[Group],
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        # The base class is there for the schedulers. Its constructor takes only tensors.
+        self.defaults, self.param_groups = {}, []
+        self._recipe = optimizer_class, args, kwargs
+        self._parts: list[_Part] = []
+        self._sent_settings: list[Group] = []
+        given: list[Any] = list(params_rref)
+        is_grouped = all(isinstance(each, dict) for each in given)
+        self._add_groups(given if is_grouped else [{"params": given}])
+
+    def step(self, context_id: int) -> None:  # type: ignore[override]
+        """Applies the context's gradients on every owner, and returns when all have.
+
+        A worker takes one step at a time, whoever asks.
+        """
+        _contexts.find(context_id)
+        changes = self._changed_settings()
+        self._call_shards(Shard.step, lambda part: (context_id, _pick(changes, part.group_indices)))
+        for sent, changed in zip(self._sent_settings, changes, strict=True):
+            sent.update(changed)
+
+    def add_param_group(self, param_group: Group) -> None:
+        self._add_groups([param_group])
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Does nothing, since each context starts with no gradients."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy on the CPU, as one `optimizer_class` over all the parameters would give it."""
+        state = {}
+        groups = [settings_of(group) for group in self.param_groups]
+        changes = self._changed_settings()
+        for part, saved in zip(self._parts, self._call_shards(Shard.state_dict), strict=True):
+            state |= {part.parameter_indices[at]: each for at, each in saved["state"].items()}
+            for index, group in zip(part.group_indices, saved["param_groups"], strict=True):
+                groups[index] |= settings_of(group) | changes[index]
+        for group, indices in zip(groups, self._indices_by_group(), strict=True):
+            group["params"] = list(indices)
+        return {"state": dict(sorted(state.items())), "param_groups": groups}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes what state_dict() gave, here or in one process, wherever the parameters were."""
+        groups, state = state_dict["param_groups"], state_dict["state"]
+        sizes = [len(group["params"]) for group in groups]
+        if sizes != (own_sizes := [len(group["params"]) for group in self.param_groups]):
+            raise InvalidArgument(
+                f"the saved optimizer's groups have {sizes} parameters, but this one's have "
+                f"{own_sizes}. Make it with the same groups, in the same order."
+            )
+        states = [state.get(key) for group in groups for key in group["params"]]
+        settings = [settings_of(group) for group in groups]
+        self._call_shards(
+            Shard.load,
+            lambda part: (
+                _pick(states, part.parameter_indices),
+                _pick(settings, part.group_indices),
+            ),
+        )
+        for group, loaded in zip(self.param_groups, settings, strict=True):
+            group.update(deepcopy(loaded))
+        self._sent_settings = deepcopy(settings)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "step"}  # A wrapper.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def _refuse_hook(self, *_: Any, **__: Any) -> NoReturn:
+        raise InvalidArgument(
+            "a DistributedOptimizer takes no hooks. Register them in the constructor of a subclass "
+            "of the optimizer that it runs."
+        )
+
+    register_step_pre_hook = register_step_post_hook = _refuse_hook
+    register_state_dict_pre_hook = register_state_dict_post_hook = _refuse_hook
+    register_load_state_dict_pre_hook = register_load_state_dict_post_hook = _refuse_hook
+
+    def _add_groups(self, given: list[Group]) -> None:
+        groups = [group | {"params": _checked_rrefs(group["params"])} for group in given]
+        shares: dict[int, dict[int, Group]] = defaultdict(dict)  # By owner and group.
+        parameter_indices = defaultdict(list)
+        count = sum(len(group["params"]) for group in self.param_groups)
+        for index, group in enumerate(groups, len(self.param_groups)):
+            for rref in group["params"]:
+                owner = rref.owner().id
+                shares[owner].setdefault(index, group | {"params": []})["params"].append(rref)
+                parameter_indices[owner].append(count)
+                count += 1
+        with _recording.paused():
+            made = _waiting.wait_all(
+                [
+                    _core.rpc_async(owner, Shard.create, (list(share.values()), *self._recipe))
+                    for owner, share in shares.items()
+                ]
+            )
+        self.param_groups += groups
+        for (owner, share), (shard, defaults, settings) in zip(shares.items(), made, strict=True):
+            self._parts.append(_Part(shard, list(share), parameter_indices[owner]))
+            self.defaults = defaults
+            for index, filled_in in zip(share, settings, strict=True):
+                self.param_groups[index] |= filled_in
+        for group in groups:
+            group |= self.defaults | group  # An empty group has no shard to fill it in.
+        self._sent_settings += deepcopy([settings_of(group) for group in groups])
+
+    def _changed_settings(self) -> list[Group]:
+        """Only these are sent, since an optimizer may keep counts of its own in its groups."""
+        return [
+            {
+                name: deepcopy(value)
+                for name, value in group.items()
+                if name != "params" and not (name in sent and _is_same(value, sent[name]))
+            }
+            for group, sent in zip(self.param_groups, self._sent_settings, strict=True)
+        ]
+
+    def _indices_by_group(self) -> Iterable[range]:
+        end = 0
+        for group in self.param_groups:
+            yield range(end, end := end + len(group["params"]))
+
+    def _call_shards(
+        self, method: Callable[..., Any], args: Callable[[_Part], tuple[Any, ...]] = lambda _: ()
+    ) -> list[Any]:
+        with _recording.paused():
+            replies = [
+                _core.call_on_value("rpc_async", part.shard, method, args(part), None, -1.0)
+                for part in self._parts
+            ]
+        return _waiting.wait_all(replies)
+
+
+def _checked_rrefs(parameters: Any) -> list[_core.RRef[Any]]:
+    rrefs = [parameters] if isinstance(parameters, _core.RRef) else list(parameters)
+    for rref in rrefs:
+        if not isinstance(rref, _core.RRef):
+            raise TypeError(
+                f"a DistributedOptimizer takes RRefs of parameters, but got a "
+                f"{type(rref).__qualname__}. For a local one, pass farcall.RRef(parameter)."
+            )
+    return rrefs
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if isinstance(one, (tuple, list)) and type(one) is type(other):
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    return (one == other) is True  # Which tensors never are, so they are sent with every step.
+
+
+def _pick(items: list[Any], indices: list[int]) -> list[Any]:
+    return [items[index] for index in indices]
