@@ -1,0 +1,54 @@
+"""torch's agent, as far as libraries ask it about the group."""
+
+import farcall
+from farcall import Options, WorkerInfo, _core
+from farcall._errors import InvalidArgument
+
+
+class RpcAgent:
+    """A view of this process's worker. Counts are strings, as in torch."""
+
+    is_static_group = True
+
+    def __init__(self) -> None:
+        self.options: Options | None = None  # Set by init_rpc().
+
+    def get_worker_info(self, worker: str | int | None = None) -> WorkerInfo:
+        return farcall.get_worker_info(worker)
+
+    def get_worker_infos(self) -> list[WorkerInfo]:
+        return farcall.get_worker_infos()
+
+    def get_debug_info(self) -> dict[str, str]:
+        info = {"agent.client_active_calls": str(_core.traffic()["pending_calls"])}
+        if self.options is not None:
+            info["agent.thread_pool_size"] = str(self.options.num_worker_threads)
+        return info
+
+    get_metrics = get_debug_info
+
+    def _get_backend_options(self) -> Options:
+        if self.options is None:
+            raise InvalidArgument("the options are known only after torch.distributed.rpc.init_rpc")
+        return self.options
+
+
+agent = RpcAgent()
+
+
+def _is_current_rpc_agent_set() -> bool:
+    return _core.has_worker()
+
+
+def _get_current_rpc_agent() -> RpcAgent:
+    farcall.get_worker_info()  # Raises outside a group.
+    return agent
+
+
+def _rref_context_get_debug_info() -> dict[str, str]:
+    traffic = _core.traffic()
+    return {
+        "num_owner_rrefs": str(traffic["owned_values"]),
+        "num_pending_futures": str(traffic["pending_calls"]),
+        "num_pending_users": str(traffic["open_loans"]),
+    }

@@ -1,0 +1,84 @@
+"""The future of a call, where torch's behaves differently from farcall's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import Any, Generic, NoReturn, TypeVar
+
+import torch
+
+import farcall
+from farcall import _torch_futures
+from farcall.compat import _phrases
+
+_T = TypeVar("_T")
+_U = TypeVar("_U")
+
+
+class Future(Generic[_T]):
+    """A view of a farcall future. `then()` does not wait for a future that its callback returns,
+    and turns the callback's exception into a RuntimeError."""
+
+    def __init__(self, native: farcall.Future[_T]) -> None:
+        self._native = native
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For isinstance(). A real subclass would have a C++ future inside to keep in step."""
+        return torch.futures.Future
+
+    def done(self) -> bool:
+        return self._native.done()
+
+    def wait(self) -> _T:
+        return self._native.wait()
+
+    def value(self) -> _T:
+        return self._native.value()
+
+    def add_done_callback(self, callback: Callable[[Future[_T]], object]) -> None:
+        self._native.add_done_callback(lambda _: callback(self))
+
+    def then(self, callback: Callable[[Future[_T]], _U]) -> Future[_U]:
+        child: farcall.Future[_U] = farcall.Future()
+
+        def run(_: object) -> None:
+            try:
+                result = callback(self)
+            except BaseException as error:
+                failure = RuntimeError(f"a callback raised {type(error).__name__}: {error}")
+                failure.__cause__ = error
+                child.set_exception(failure)
+            else:
+                child.set_result(result)
+
+        self._native.add_done_callback(run)
+        return Future(child)
+
+    def set_result(self, result: _T) -> None:
+        self._native.set_result(result)
+
+    def set_exception(self, result: BaseException) -> None:
+        self._native.set_exception(result)
+
+    def cancel(self) -> bool:
+        return self._native.cancel()
+
+    def __await__(self) -> Generator[Any, None, _T]:
+        return self._native.__await__()
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise farcall.RpcError(f"{_phrases.UNPICKLABLE_FUTURE}: send what its wait() returns.")
+
+
+def extend_collect_all() -> None:
+    """Lets torch.futures.collect_all() and wait_all() take these."""
+    otherwise = _torch_futures._torch_collect_all
+
+    def collect_all(futures: list[Any]) -> Any:
+        if any(type(future) is Future for future in futures):
+            return _torch_futures._Collected(futures)
+        return otherwise(futures)
+
+    _torch_futures._torch_collect_all = collect_all
+    _torch_futures.extend_collect_all()

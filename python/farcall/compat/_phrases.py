@@ -1,0 +1,45 @@
+"""The phrases by which programs recognise torch's errors, since nearly all are RuntimeErrors.
+
+Each is put before farcall's own explanation as the error is made, which costs a successful call
+nothing.
+"""
+
+import re
+
+from farcall import RpcError
+
+NOT_A_FUTURE = (
+    "Functions decorated with @rpc.async_function must return a torch.futures.Future object,"
+)
+NO_RANK = "rank parameter missing"
+NO_RANK_VARIABLE = "environment variable RANK expected"
+WRONG_BACKEND = "Argument backend must be a member of BackendType"
+WRONG_OPTIONS = "Argument rpc_backend_options must be an instance of RpcBackendOptions"
+UNPICKLABLE_FUTURE = "Can not pickle torch.futures.Future"
+
+# By a pattern for the start of farcall's text.
+_BY_PATTERN = {
+    r"this process is in no group": (
+        "RPC has not been initialized. Current RPC agent is not set! Did you initialize the RPC "
+        "framework?"
+    ),
+    r"init_rpc\(\) has been called already": "RPC is already initialized:",
+    r"this future is complete": "Future can only be marked completed once:",
+    r"a \S*Future cannot be sent": f"{UNPICKLABLE_FUTURE}:",
+    r"an RRef can be pickled": "Can not pickle rref in python pickler:",
+    r"unknown worker": "could not find destination:",
+    r"ranks \d+ and \d+ both have the name": "A worker's name is not unique:",
+}
+
+
+def add_to_errors() -> None:
+    RpcError.__init__ = _init_with_phrase  # type: ignore[method-assign, assignment]
+
+
+def _init_with_phrase(self: RpcError, *args: object) -> None:
+    if len(args) == 1 and isinstance(text := args[0], str):
+        for pattern, phrase in _BY_PATTERN.items():
+            if re.match(pattern, text):
+                args = (f"{phrase} {text}",)
+                break
+    RuntimeError.__init__(self, *args)

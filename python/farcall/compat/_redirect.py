@@ -1,0 +1,62 @@
+"""Puts farcall's modules in the place of torch's, once torch has been imported."""
+
+import importlib
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+
+from farcall.compat import _future, _import_hooks, _phrases, _remote_errors, _rref
+
+_RPC = "torch.distributed.rpc"
+_RPC_MODULES = ("api", "backend_registry", "functions", "internal", "options", "rref_proxy")
+_STAND_INS = {
+    _RPC: "farcall.compat._rpc",
+    **{f"{_RPC}.{name}": f"farcall.compat._rpc.{name}" for name in _RPC_MODULES},
+    "torch.distributed.autograd": "farcall.compat._autograd",
+    # `import torch` leaves these two out. They are slow to import, so they wait until asked for.
+    "torch.distributed.optim.optimizer": "farcall.compat._optimizer",
+    "torch.distributed.nn.api.remote_module": "farcall.compat._remote_module",
+}
+_HOMES = (*_STAND_INS, "torch._C._distributed_rpc", "torch._C._distributed_autograd")
+
+
+def redirect() -> None:
+    if torch._C._distributed_rpc._is_current_rpc_agent_set():
+        raise RuntimeError(
+            "torch's own RPC is running in this process. Call farcall.compat.install() before "
+            "init_rpc(), or after shutdown()."
+        )
+    _phrases.add_to_errors()
+    _remote_errors.report_as_torch_does()
+    _future.extend_collect_all()
+    _rref.extend_rref()
+    originals = {name: sys.modules[name] for name in _STAND_INS if name in sys.modules}
+    stand_ins = {name: importlib.import_module(_STAND_INS[name]) for name in originals}
+    sys.modules.update(stand_ins)
+    _import_hooks.alias(_STAND_INS)
+    _rebind(dict(pair for name in originals for pair in _pairs(originals[name], stand_ins[name])))
+
+
+def _pairs(original: ModuleType, stand_in: ModuleType) -> Iterator[tuple[int, object]]:
+    """The id of the module and of each of its functions and classes, with what replaces it."""
+    yield id(original), stand_in
+    for name, thing in vars(original).items():
+        is_its_own = callable(thing) and str(getattr(thing, "__module__", "")).startswith(_HOMES)
+        # TorchScript casts whatever is a PyRRef to torch's C++ class.
+        if is_its_own and name in vars(stand_in) and name != "PyRRef":
+            yield id(thing), getattr(stand_in, name)
+
+
+def _rebind(replacements: dict[int, object]) -> None:
+    """Mends every module that has captured an original: the parent packages, parts of torch such
+    as DistributedDataParallel, and a program whose imports came before install()."""
+    for name, module in list(sys.modules.items()):
+        # Not isinstance() or vars(), either of which would make a lazy module load.
+        if not issubclass(type(module), ModuleType) or name.startswith(("torch._C", "farcall.")):
+            continue
+        namespace = ModuleType.__getattribute__(module, "__dict__")
+        for key, thing in list(namespace.items()):
+            if id(thing) in replacements:
+                namespace[key] = replacements[id(thing)]

@@ -1,0 +1,167 @@
+"""Stands in for torch.distributed.rpc.api."""
+
+import contextlib
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+import farcall
+from farcall import RRef, WorkerInfo, _core, get_worker_info
+from farcall.compat._agent import _get_current_rpc_agent, _is_current_rpc_agent_set
+from farcall.compat._future import Future
+from farcall.compat._rpc.internal import (
+    PythonUDF,
+    _internal_rpc_pickler,
+    _run_serialized,
+    deserialize,
+)
+
+__all__ = [
+    "PyRRef",
+    "RRef",
+    "WorkerInfo",
+    "_get_current_rpc_agent",
+    "_is_current_rpc_agent_set",
+    "get_rpc_timeout",
+    "get_worker_info",
+    "remote",
+    "rpc_async",
+    "rpc_sync",
+    "shutdown",
+]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+PyRRef = RRef
+
+_USUAL_WORKERS = frozenset({str, int, WorkerInfo})
+_USUAL_ARGS = frozenset({tuple, list, type(None)})
+
+_default_pickler: Any = _internal_rpc_pickler
+_thread_local_var = threading.local()  # Has a `future_list` inside _wait_all().
+
+
+def rpc_sync(to: Any, func: Any, args: Any = None, kwargs: Any = None, timeout: float = -1) -> Any:
+    """Runs func(*args, **kwargs) on worker `to`, and returns its result."""
+    if _is_unusual(to, args):
+        func, args, kwargs = _adapt(to, func, args, kwargs)
+    return _core.rpc_sync(to, func, args, kwargs, timeout)
+
+
+def rpc_async(
+    to: Any, func: Any, args: Any = None, kwargs: Any = None, timeout: float = -1
+) -> Future[Any]:
+    """Starts func(*args, **kwargs) on worker `to`, and returns a future of its result."""
+    if _is_unusual(to, args):
+        func, args, kwargs = _adapt(to, func, args, kwargs)
+    future = Future(_core.rpc_async(to, func, args, kwargs, timeout))
+    if "future_list" in _thread_local_var.__dict__:
+        _thread_local_var.future_list.append(future)
+    return future
+
+
+def remote(
+    to: Any, func: Any, args: Any = None, kwargs: Any = None, timeout: float = -1
+) -> RRef[Any]:
+    """Starts func(*args, **kwargs) on worker `to`, which keeps the result for an RRef."""
+    if _is_unusual(to, args):
+        func, args, kwargs = _adapt(to, func, args, kwargs)
+    return _core.remote(to, func, args, kwargs, timeout)
+
+
+def _is_unusual(to: object, args: object) -> bool:
+    return (
+        type(to) not in _USUAL_WORKERS
+        or type(args) not in _USUAL_ARGS
+        or _default_pickler is not _internal_rpc_pickler
+    )
+
+
+def _adapt(to: object, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    if not isinstance(to, (str, int, WorkerInfo)):
+        raise ValueError(f"`to` must be a worker's name, rank or WorkerInfo, but got {to!r}")
+    args = tuple(args or ())  # torch takes any iterable.
+    if _default_pickler is _internal_rpc_pickler:
+        return func, args, kwargs
+    return _run_serialized, _default_pickler.serialize(PythonUDF(func, args, kwargs or {})), None
+
+
+def get_rpc_timeout() -> float:
+    return _core.get_rpc_timeout()
+
+
+def shutdown(graceful: bool = True, timeout: float = 0) -> None:
+    """Leaves the group. If `graceful`, it first serves until all have asked to, and no call is in
+    flight."""
+    # A program may replace this step of torch's. As it comes, farcall's shutdown includes it.
+    if graceful and _wait_all_workers is not _meet_everyone:
+        try:
+            _wait_all_workers(timeout)
+        except BaseException:
+            farcall.shutdown(graceful=False)
+            raise
+    farcall.shutdown(graceful, timeout)
+
+
+def _all_gather(
+    obj: _T, worker_names: Iterable[str] | None = None, timeout: float = -1
+) -> dict[str, _T]:
+    """As in torch, a time-out includes the pickling, and without one the wait has no limit."""
+    deadline = time.monotonic() + timeout
+    serialized = _default_pickler.serialize(obj)
+    seconds_left = deadline - time.monotonic()
+    if seconds_left <= 0 < timeout:
+        raise farcall.RpcTimeout(f"pickling the value took all {timeout:g} s. Allow more time.")
+    workers = sorted(worker_names or ()) or None
+    gathered = farcall.all_gather(serialized, workers, max(seconds_left, 0))
+    return {name: deserialize(*each) for name, each in gathered.items()}
+
+
+def _barrier(worker_names: Iterable[str]) -> None:
+    try:
+        _all_gather(None, worker_names)
+    except RuntimeError:  # torch's callers expect to go on.
+        logging.getLogger("torch.distributed.rpc.api").exception("a barrier has failed")
+
+
+def _meet_everyone(timeout: float = 0) -> None:
+    _all_gather(None, timeout=timeout)
+
+
+_wait_all_workers = _meet_everyone
+
+
+@contextlib.contextmanager
+def _wait_all() -> Iterator[None]:
+    """Waits, on leaving, for every rpc_async() that this thread has made inside."""
+    _thread_local_var.future_list = []
+    try:
+        yield
+    finally:
+        torch.futures.wait_all(vars(_thread_local_var).pop("future_list"))
+
+
+@contextlib.contextmanager
+def _use_rpc_pickler(rpc_pickler: object) -> Iterator[None]:
+    """Inside, the requests of every thread are made by `rpc_pickler.serialize`."""
+    global _default_pickler
+    outer, _default_pickler = _default_pickler, rpc_pickler
+    try:
+        yield
+    finally:
+        _default_pickler = outer
+
+
+def _require_initialized(func: Callable[_P, _T]) -> Callable[_P, _T]:
+    @functools.wraps(func)
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        get_worker_info()  # Raises outside a group.
+        return func(*args, **kwargs)
+
+    return checked

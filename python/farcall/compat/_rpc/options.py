@@ -1,0 +1,7 @@
+"""Stands in for torch.distributed.rpc.options."""
+
+from farcall import Options
+
+__all__ = ["TensorPipeRpcBackendOptions"]
+
+RpcBackendOptions = TensorPipeRpcBackendOptions = Options

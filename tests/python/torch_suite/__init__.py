@@ -1,0 +1,1 @@
+"""Runs torch's own RPC tests, from the installed package, through farcall.compat."""
