@@ -3,6 +3,7 @@
 Each step takes off one feature, and the pickler comes back here with what is left.
 """
 
+import pickle
 from typing import Any
 
 import torch
@@ -36,7 +37,10 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
         carrier = _INTEGERS_BY_WIDTH.get(tensor.element_size(), tensor.dtype)
         if carrier is not tensor.dtype:
             return _with_dtype, (tensor.view(carrier), tensor.dtype)
-    return NotImplemented  # torch's own way has sparse and nested tensors in plain parts.
+    if tensor.layout is not torch.strided and not tensor.is_nested:
+        reduced: Any = tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return _sparse, reduced[1]
+    return NotImplemented  # torch's own way has nested tensors in plain parts.
 
 
 def _reduce_quantized(tensor: torch.Tensor) -> Any:
@@ -51,6 +55,13 @@ def _reduce_quantized(tensor: torch.Tensor) -> Any:
         tensor.q_per_channel_zero_points(),
         tensor.q_per_channel_axis(),
     )
+
+
+def _sparse(layout: torch.layout, parts: tuple[Any, ...]) -> torch.Tensor:
+    """torch's own way keeps each tensor in a global list, which only torch.load() empties."""
+    if layout is torch.sparse_coo:
+        return torch.sparse_coo_tensor(*parts[:3], check_invariants=False, is_coalesced=parts[3])
+    return torch.sparse_compressed_tensor(*parts, layout=layout, check_invariants=False)
 
 
 def _with_class(bare: torch.Tensor, cls: type[torch.Tensor], requires_grad: bool) -> torch.Tensor:
