@@ -9,11 +9,11 @@ from torch.utils._pytree import tree_map_only
 
 from farcall._core import RRef
 from farcall.autograd import _contexts
-from farcall.autograd._gradients import holding
+from farcall.autograd._gradients import InGrad, Turn
 
 Group = dict[str, Any]
 
-_THE_WORKER = (object(),)  # Held for each step.
+_THE_WORKER = object()  # Held for each step.
 
 
 def settings_of(group: Group) -> Group:
@@ -45,7 +45,7 @@ class Shard:
 
     def step(self, context_id: int, changes: list[Group]) -> None:
         gradients = _contexts.gradients_of(context_id)
-        with holding(_THE_WORKER), gradients.in_grad(self._parameters):
+        with InGrad(gradients, self._parameters, _THE_WORKER):
             for index, changed in enumerate(changes):
                 if changed:
                     self._optimizer.param_groups[index].update(changed)
@@ -53,7 +53,7 @@ class Shard:
             self._synchronise()
 
     def state_dict(self) -> Any:
-        with holding(_THE_WORKER):
+        with Turn([_THE_WORKER]):
             return copy_to_cpu(self._optimizer.state_dict())
 
     def load(self, states: list[Any], settings: list[Group]) -> None:
@@ -64,7 +64,7 @@ class Shard:
             for group, loaded in zip(self._optimizer.param_groups, settings, strict=True)
         ]
         state = {index: each for index, each in enumerate(states) if each is not None}
-        with holding(_THE_WORKER):
+        with Turn([_THE_WORKER]):
             self._optimizer.load_state_dict({"state": state, "param_groups": groups})
             self._synchronise()
 

@@ -11,7 +11,7 @@ from farcall import _core
 from farcall._errors import InvalidArgument
 from farcall._optim_shard import copy_to_cpu
 from farcall.autograd import _recording
-from farcall.autograd._gradients import holding
+from farcall.autograd._gradients import Turn
 
 __all__ = ["RemoteModule"]
 
@@ -170,11 +170,11 @@ def _train(module: torch.nn.Module, mode: bool) -> None:
 
 
 def _save(module: torch.nn.Module, prefix: str) -> tuple[OrderedDict[str, Any], Any]:
-    with holding(module.parameters()):
+    with Turn(module.parameters()):
         state = module.state_dict(prefix=prefix)
         return copy_to_cpu(OrderedDict(state)), getattr(state, "_metadata", {})
 
 
 def _load(module: torch.nn.Module, state: Mapping[str, Any], strict: bool, assign: bool) -> Any:
-    with holding(module.parameters()):
+    with Turn(module.parameters()):
         return module.load_state_dict(state, strict, assign)

@@ -14,6 +14,8 @@ from farcall.autograd import _contexts, _recording
 
 __all__ = ["DistributedOptimizer"]
 
+_UNSET = object()
+
 
 class _Part(NamedTuple):
     """A shard, and which of our groups and parameters are its own, in its order."""
@@ -53,7 +55,19 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """
         _contexts.find(context_id)
         changes = self._changed_settings()
-        self._call_shards(Shard.step, lambda part: (context_id, _pick(changes, part.group_indices)))
+        with _recording.paused():
+            replies = [
+                _start(part, Shard.step, context_id, _pick(changes, part.group_indices))
+                for part in self._parts
+                if not part.shard.is_owner()
+            ]
+            try:
+                for part in self._parts:
+                    if part.shard.is_owner():
+                        shard = part.shard.local_value()
+                        shard.step(context_id, _pick(changes, part.group_indices))
+            finally:
+                _waiting.wait_all(replies)
         for sent, changed in zip(self._sent_settings, changes, strict=True):
             sent.update(changed)
 
@@ -148,7 +162,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
             {
                 name: deepcopy(value)
                 for name, value in group.items()
-                if name != "params" and not (name in sent and _is_same(value, sent[name]))
+                if value is not (was := sent.get(name, _UNSET))
+                and name != "params"
+                and not _is_same(value, was)
             }
             for group, sent in zip(self.param_groups, self._sent_settings, strict=True)
         ]
@@ -162,11 +178,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self, method: Callable[..., Any], args: Callable[[_Part], tuple[Any, ...]] = lambda _: ()
     ) -> list[Any]:
         with _recording.paused():
-            replies = [
-                _core.call_on_value("rpc_async", part.shard, method, args(part), None, -1.0)
-                for part in self._parts
-            ]
-        return _waiting.wait_all(replies)
+            return _waiting.wait_all([_start(part, method, *args(part)) for part in self._parts])
+
+
+def _start(part: _Part, method: Callable[..., Any], *args: Any) -> Any:
+    return _core.call_on_value("rpc_async", part.shard, method, args, None, -1.0)
 
 
 def _checked_rrefs(parameters: Any) -> list[_core.RRef[Any]]:

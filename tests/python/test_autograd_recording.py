@@ -144,6 +144,15 @@ def test_sparse_tensors_and_gradients_stay_sparse():
         torch.testing.assert_close(actual.to_dense(), expected.to_dense())
 
 
+def test_a_received_sparse_tensor_is_freed():
+    for sent in (torch.eye(2).to_sparse(), torch.eye(2).to_sparse_csr()):
+        received = rpc.rpc_sync("worker1", echo, (sent,))
+        assert received.layout is sent.layout
+        watched = weakref.ref(received)
+        del received
+        assert watched() is None
+
+
 def test_nothing_is_recorded_under_no_grad():
     x = leaf(1)
     kept = rpc.remote("worker1", leaf, (1,))

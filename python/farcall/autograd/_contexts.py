@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -24,11 +25,13 @@ if TYPE_CHECKING:
     from farcall.autograd._pass import Key, Pass
 
 _SERIAL_BITS = 48
+_NOTICES_KEPT = 64
 
 _lock = threading.Lock()  # Guards what follows, and each context's `callees` and `is_over`.
 _contexts: dict[int, Context] = {}
 _open_by_creator: dict[int, tuple[int, list[int]]] = {}  # Its next id, and the open ones below it.
 _opened = 0
+_notices: deque[_core.Future[None]] = deque()  # Needs no lock.
 
 
 class Context:
@@ -52,7 +55,7 @@ class Context:
 
     def end(self) -> None:
         for running in list(self.passes.values()):
-            running.fail(RpcError(f"autograd context {self.id} was left during its backward()"))
+            running.stop(f"autograd context {self.id} was left during its backward()")
         self.sends.clear()
         self.gradients = Gradients()
 
@@ -117,11 +120,23 @@ def notify(ranks: Iterable[int], function: Callable[..., None], *args: Any) -> N
     """Calls workers that may be gone, as this one may be, and waits for none."""
     for rank in ranks:
         with contextlib.suppress(RpcError):
-            _core.rpc_async(rank, function, args).add_done_callback(_ignore_loss)
+            _notices.append(_core.rpc_async(rank, function, args))
+    # Their answers are read some calls later, which unlike a callback wakes no thread.
+    while len(_notices) > _NOTICES_KEPT:
+        disregard([_notices.popleft()])
 
 
-def _ignore_loss(reply: _core.Future[None]) -> None:
-    with contextlib.suppress(RpcError):
+def disregard(replies: Iterable[_core.Future[None]]) -> None:
+    """Keeps their errors from being logged as unread."""
+    for reply in replies:
+        if reply.done():
+            _read(reply)
+        else:
+            reply.add_done_callback(_read)
+
+
+def _read(reply: _core.Future[None]) -> None:
+    with contextlib.suppress(Exception):
         reply.value()
 
 
@@ -157,6 +172,8 @@ def _forget_all() -> None:
         _open_by_creator.clear()
     for context in ended:
         context.end()
+    disregard(list(_notices))
+    _notices.clear()
 
 
 _lifecycle.after_shutdown.append(_forget_all)

@@ -4,68 +4,89 @@ Accumulation, its hooks, DistributedDataParallel and optimizers all work on `.gr
 has one. So contexts take turns at it.
 """
 
-import contextlib
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from farcall._core import Future
 
-_lock = threading.Lock()  # Guards _holders.
-_holders: dict[int, Future[None]] = {}  # By id() of what is held: completes when it is let go.
+_lock = threading.Lock()  # Guards _holders, and each Turn's _waiters.
+_holders: dict[int, "Turn"] = {}  # By id() of what is held.
 
 
-@contextlib.contextmanager
-def holding(things: Iterable[object]) -> Iterator[None]:
-    """Keeps other holders from `things`. It takes all or none, so holders cannot deadlock."""
-    keys = set(map(id, things))
-    turn: Future[None] = Future()
-    while True:
+class Turn:
+    """A `with` block that has `things` to itself. It takes all or none, so none can deadlock."""
+
+    def __init__(self, things: Iterable[object]) -> None:
+        self._keys = set(map(id, things))
+        self._waiters: list[Future[None]] = []
+
+    def __enter__(self) -> None:
+        while True:
+            with _lock:
+                taken = _holders.keys() & self._keys
+                if not taken:
+                    _holders.update(dict.fromkeys(self._keys, self))
+                    return
+                let_go: Future[None] = Future()
+                _holders[taken.pop()]._waiters.append(let_go)
+            let_go.wait()  # Unlike a wait for a lock, this frees a handler's place in the pool.
+
+    def __exit__(self, *_: object) -> None:
         with _lock:
-            taken = _holders.keys() & keys
-            if not taken:
-                _holders.update(dict.fromkeys(keys, turn))
-                break
-            other_turn = _holders[taken.pop()]
-        other_turn.wait()  # Unlike a wait for a lock, this frees a handler's place in the pool.
-    try:
-        yield
-    finally:
-        with _lock:
-            for key in keys:
+            for key in self._keys:
                 del _holders[key]
-        turn.set_result(None)
+        for waiter in self._waiters:
+            waiter.set_result(None)
 
 
 class Gradients:
     """Usable from any thread."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # Guards replacing _by_leaf.
-        # A future, so that a reader's streams wait for those that wrote the gradients.
-        self._by_leaf: Future[dict[torch.Tensor, torch.Tensor]] | None = None
+        self._by_leaf: dict[torch.Tensor, torch.Tensor] = {}
+        self._device_writes: list[Future[object]] = []
 
     def by_leaf(self) -> dict[torch.Tensor, torch.Tensor]:
-        return {} if self._by_leaf is None else dict(self._by_leaf.value())
+        by_leaf = self._by_leaf.copy()
+        for written in self._device_writes:
+            written.value()  # Makes the current streams wait for those that wrote.
+        return by_leaf
 
-    @contextlib.contextmanager
-    def in_grad(self, leaves: Sequence[torch.Tensor]) -> Iterator[None]:
-        """Puts each leaf's gradient, or None, in its `.grad`, and then takes what is there."""
-        with holding(leaves):
-            displaced = [leaf.grad for leaf in leaves]
-            try:
-                known = self.by_leaf()
-                for leaf in leaves:
-                    leaf.grad = known.get(leaf)
-                yield
-                self._update({leaf: grad for leaf in leaves if (grad := leaf.grad) is not None})
-            finally:
-                for leaf, gradient in zip(leaves, displaced, strict=True):
-                    leaf.grad = gradient
+    def collect(self, leaves: Sequence[torch.Tensor]) -> None:
+        """Takes their `.grad`, during an InGrad."""
+        found = {leaf: gradient for leaf in leaves if (gradient := leaf.grad) is not None}
+        # One tensor for each device will do, and keeps no more alive than that.
+        if on_devices := {each.device: each for each in found.values() if not each.is_cpu}:
+            written: Future[object] = Future()
+            written.set_result(list(on_devices.values()))
+            self._device_writes.append(written)
+        self._by_leaf.update(found)
 
-    def _update(self, gradients: dict[torch.Tensor, torch.Tensor]) -> None:
-        updated: Future[dict[torch.Tensor, torch.Tensor]] = Future()
-        with self._lock:
-            updated.set_result(self.by_leaf() | gradients)
-            self._by_leaf = updated
+
+class InGrad(Turn):
+    """A turn during which each leaf's `.grad` is its gradient in `gradients`, or None."""
+
+    def __init__(self, gradients: Gradients, leaves: Sequence[torch.Tensor], *also: object) -> None:
+        super().__init__([*leaves, *also])
+        self._gradients, self._leaves = gradients, leaves
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._displaced = [leaf.grad for leaf in self._leaves]
+        try:
+            self._assign(map(self._gradients.by_leaf().get, self._leaves))
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._assign(self._displaced)
+        finally:
+            super().__exit__()
+
+    def _assign(self, gradients: Iterable[torch.Tensor | None]) -> None:
+        for leaf, gradient in zip(self._leaves, gradients, strict=True):
+            leaf.grad = gradient

@@ -9,12 +9,14 @@ from farcall.autograd import _nodes
 
 _ACCUMULATE_GRAD = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _RECEIVE = _nodes.Receive._backward_cls  # type: ignore[attr-defined]
+_ENGINE: Any = torch.autograd.Variable._execution_engine
 _ABOVE_ALL_SENDS = 1 << 40
 
 
 class Graph:
     def __init__(self) -> None:
         self._roots: list[torch.Tensor] = []
+        self._root_gradients: list[torch.Tensor] = []
         self._nodes: set[Any] = {None}  # An input that needs no gradient has no node.
         self._leaves: list[torch.Tensor] = []
         self._ordinary_nodes: list[Any] = []
@@ -26,12 +28,13 @@ class Graph:
     def add_root(self, root: torch.Tensor) -> list[_nodes.Origin]:
         """Returns where the graph goes on in other workers, as far as that is news."""
         self._roots.append(root)
-        return self._walk([torch.autograd.graph.get_gradient_edge(root).node])
+        self._root_gradients.append(torch.ones_like(root))
+        return self._walk([root.grad_fn or torch.autograd.graph.get_gradient_edge(root).node])
 
     def add_send(self, stand_in: torch.Tensor) -> list[_nodes.Origin]:
         """As add_root(), for the output of a Send."""
         send: Any = stand_in.grad_fn
-        self._roots.append(stand_in)
+        self._add_stand_in(stand_in)
         self._last_send = max(self._last_send, send.number)
         return self._walk(node for node, _ in send.next_functions)
 
@@ -48,12 +51,23 @@ class Graph:
             if (priority := node._sequence_nr()) <= self._last_send:  # Each thread counts from 0.
                 node._set_sequence_nr(priority + _ABOVE_ALL_SENDS)
         leaves = [leaf for leaf in self._leaves if leaf.requires_grad]
-        last = [_nodes.with_priority(0, _nodes.Accumulate, *leaves)] if leaves else []
-        # Naming the inputs makes a reentrant checkpoint refuse, whose leaves no walk can find.
+        if leaves:
+            self._add_stand_in(_nodes.with_priority(0, _nodes.Accumulate, *leaves))
         with torch.autograd.set_multithreading_enabled(False):
-            torch.autograd.backward(
-                self._roots + last, retain_graph=retain_graph, inputs=[*leaves, _nodes.ANCHOR]
+            _ENGINE.run_backward(
+                tuple(self._roots),
+                tuple(self._root_gradients),
+                keep_graph=bool(retain_graph),
+                create_graph=False,
+                # Naming these makes a reentrant checkpoint refuse, whose leaves no walk can find.
+                inputs=(*leaves, _nodes.ANCHOR),
+                allow_unreachable=True,
+                accumulate_grad=True,
             )
+
+    def _add_stand_in(self, stand_in: torch.Tensor) -> None:
+        self._roots.append(stand_in)
+        self._root_gradients.append(_nodes.ONE)
 
     def _walk(self, starts: Iterable[Any]) -> list[_nodes.Origin]:
         origins = []

@@ -22,6 +22,7 @@ running_pass: ContextVar[RunningPass] = ContextVar("running_pass")
 # torch makes a node only if an input needs a gradient, and Receive has no input of its own.
 with torch.inference_mode(False):
     ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+    ONE = torch.ones((), dtype=torch.float32, device="cpu")  # A stand-in, and its gradient.
 
 
 class Send(torch.autograd.Function):
@@ -30,7 +31,7 @@ class Send(torch.autograd.Function):
     @staticmethod
     def forward(node: Any, tensor: torch.Tensor, number: int) -> torch.Tensor:
         node.number, node.device = number, tensor.device
-        return torch.empty((), device="cpu")
+        return ONE.detach()
 
     @staticmethod
     def backward(node: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, None]:
@@ -64,7 +65,7 @@ class Accumulate(torch.autograd.Function):
 
     @staticmethod
     def forward(node: Any, *leaves: torch.Tensor) -> torch.Tensor:
-        return torch.empty((), device="cpu")
+        return ONE.detach()
 
     @staticmethod
     def backward(node: Any, _: torch.Tensor) -> tuple[None, ...]:
@@ -82,10 +83,9 @@ def with_priority(priority: int, function: Any, *inputs: Any) -> torch.Tensor:
 
 def apply(function: Any, *inputs: Any) -> torch.Tensor:
     """Makes the node whatever the mode of the thread that happens to pickle or unpickle."""
-    output: torch.Tensor
-    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-        output = function.apply(*inputs)
-    else:
+    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
         with torch.inference_mode(False), torch.enable_grad():
-            output = function.apply(*inputs)
+            return apply(function, *inputs)
+    # Function.apply() adds only support for functorch, and doubles the time.
+    output: torch.Tensor = super(torch.autograd.Function, function).apply(*inputs)
     return output

@@ -19,10 +19,12 @@ import torch
 from farcall import _core, _waiting
 from farcall._errors import Cancelled, InvalidArgument, RpcError, RpcTimeout
 from farcall.autograd import _contexts
+from farcall.autograd._gradients import InGrad
 from farcall.autograd._graph import Graph
 from farcall.autograd._nodes import Origin, running_pass
 
 _SECONDS_BETWEEN_CHECKS = 1.0
+_FAILED_ELSEWHERE = "backward() has failed on another worker"
 
 # The context's id, the rank of the caller of backward(), and its serial number for the pass.
 Key = tuple[int, int, int]
@@ -32,26 +34,26 @@ _running: set["Pass"] = set()
 
 
 class Pass:
-    """This worker's part. Once the walk is over, it is usable from any thread."""
+    """This worker's part. Any thread may deliver() and stop(), once the walk is over."""
 
     def __init__(self, context: _contexts.Context, key: Key, retain_graph: bool) -> None:
         self.graph = Graph()
-        self.finished: _core.Future[None] = _core.Future()
         self._context, self._key, self._retain_graph = context, key, retain_graph
-        self._gradients: dict[int, _core.Future[torch.Tensor | None]] = {}  # By send number.
+        self._arrivals: dict[int, _core.Future[torch.Tensor | None]] = {}  # By send number.
+        self._replies: list[_core.Future[None]] = []  # To the gradients that were returned.
+        self._leaves: list[torch.Tensor] = []
         self._accumulating = contextlib.ExitStack()
         self._lock = threading.Lock()  # Guards what follows.
         self._awaited: set[int] = set()
-        self._is_started = False
-        self._unfinished = 1  # The local run, and each gradient whose call is unanswered.
-        self._error: BaseException | None = None
+        self._is_claimed = False
+        self._why_stopped: str | None = None
         context.passes[key] = self
 
     def expect(self, send_numbers: Iterable[int]) -> list[Origin]:
         """Walks on from those sends. Returns the further sends that this leads to."""
         origins = []
         for number in send_numbers:
-            self._gradients[number] = _core.Future()
+            self._arrivals[number] = _core.Future()
             self._awaited.add(number)
             origins += self.graph.add_send(self._context.sends[number])
         return origins
@@ -59,86 +61,89 @@ class Pass:
     def deliver(self, send_number: int, gradient: torch.Tensor | None) -> None:
         with self._lock:
             if send_number not in self._awaited:
-                return  # The pass has failed.
+                return  # The pass has stopped.
             self._awaited.remove(send_number)
-        self._gradients[send_number].set_result(gradient)
+        self._arrivals[send_number].set_result(gradient)
 
-    def run_once(self) -> bool:
-        """False, at once, for all callers but the first."""
+    def run_once(self) -> None:
+        """Returns when all that it has started is done, and at once to any caller but the first."""
         with self._lock:
-            if self._is_started:
-                return False
-            self._is_started = True
+            if self._is_claimed:
+                return
+            self._is_claimed = True
         token = running_pass.set(self)
         _running.add(self)
         try:
-            with self._accumulating:
-                self.graph.run(self._retain_graph)
-        except Exception as error:
-            self.fail(_as_runtime_error(error))
+            self._run_graph()
+            while len(self._replies) > 1:  # One may depend on another that has failed.
+                _core.wait_any(self._replies, 0)
+                self._read_replies()
+            for reply in self._replies:
+                reply.wait()
+        except BaseException:
+            _contexts.disregard(self._replies)
+            raise
         finally:
             _running.remove(self)
             running_pass.reset(token)
-            self.graph = Graph()
-        self._finish_one()
-        return True
+            self._context.passes.pop(self._key, None)
 
-    def fail(self, error: BaseException) -> None:
-        with self._lock:
-            if self._error is not None or self._unfinished == 0:
-                return
-            self._error = error
-            awaited, self._awaited = self._awaited, set()
+    def stop(self, why: str) -> None:
         self._context.passes.pop(self._key, None)
+        with self._lock:
+            self._why_stopped = why
+            awaited, self._awaited = self._awaited, set()
         for number in awaited:
-            self._gradients[number].set_result(None)
-        self.finished.set_result(None)
-
-    def raise_if_failed(self) -> None:
-        if self._error is not None:
-            raise self._error
+            self._arrivals[number].set_result(None)
 
     def await_gradient(self, send_number: int) -> torch.Tensor | None:
-        arrival = self._gradients[send_number]
+        arrival = self._arrivals[send_number]
         while not arrival.done():
             try:
-                _waiting.wait_any([arrival], _SECONDS_BETWEEN_CHECKS)
+                _core.wait_any([arrival, *self._replies], _SECONDS_BETWEEN_CHECKS)
             except RpcTimeout:  # Nobody would tell this worker if the caller had died.
                 _core.rpc_sync(self._key[1], _check_is_running, (self._key,))
-        self.raise_if_failed()
-        del self._gradients[send_number]
-        return arrival.value()
+            self._read_replies()
+        self._raise_if_stopped()
+        return self._arrivals.pop(send_number).value()
 
     def return_gradient(self, origin: Origin, gradient: torch.Tensor | None) -> None:
         _, sender, number = origin
-        self.raise_if_failed()
+        self._raise_if_stopped()
         if sender == self._context.rank:
             self.deliver(number, gradient)
-            return
-        reply = _core.rpc_async(sender, _on_gradient, (self._key, number, gradient))
-        with self._lock:
-            self._unfinished += 1
-        reply.add_done_callback(self._on_reply)
+        else:
+            args = self._key, number, gradient
+            self._replies.append(_core.rpc_async(sender, _on_gradient, args))
 
     def begin_accumulating(self) -> None:
-        self.raise_if_failed()
-        gradients = self._context.gradients
-        self._accumulating.enter_context(gradients.in_grad(self.graph.written_leaves()))
+        self._raise_if_stopped()
+        self._leaves = self.graph.written_leaves()
+        self._accumulating.enter_context(InGrad(self._context.gradients, self._leaves))
 
-    def _on_reply(self, reply: _core.Future[None]) -> None:
+    def _run_graph(self) -> None:
         try:
-            reply.value()
-        except Exception as error:
-            self.fail(error)
-        self._finish_one()
+            with self._accumulating:
+                self.graph.run(self._retain_graph)
+                self._context.gradients.collect(self._leaves)
+        except RuntimeError:
+            raise
+        except Exception as error:  # Programs for torch catch a RuntimeError, whatever was raised.
+            raise RpcError(f"backward() failed with {type(error).__qualname__}: {error}") from error
 
-    def _finish_one(self) -> None:
-        with self._lock:
-            self._unfinished -= 1
-            if self._unfinished > 0 or self._error is not None:
-                return
-        self._context.passes.pop(self._key, None)
-        self.finished.set_result(None)
+    def _read_replies(self) -> None:
+        """Raises the error of any that has come, and keeps those that have not."""
+        unanswered = []
+        for reply in self._replies:
+            if reply.done():
+                reply.value()
+            else:
+                unanswered.append(reply)
+        self._replies = unanswered
+
+    def _raise_if_stopped(self) -> None:
+        if self._why_stopped is not None:
+            raise Cancelled(self._why_stopped)
 
 
 def coordinate(context: _contexts.Context, roots: list[torch.Tensor], retain_graph: bool) -> None:
@@ -158,10 +163,8 @@ def coordinate(context: _contexts.Context, roots: list[torch.Tensor], retain_gra
             origins = own.expect(own_sends)
             origins += itertools.chain.from_iterable(_waiting.wait_all(walks))
         own.run_once()
-        own.finished.wait()
-        own.raise_if_failed()
-    except BaseException as error:
-        own.fail(error)
+    except BaseException:
+        own.stop(_FAILED_ELSEWHERE)
         _contexts.notify(others, _on_abort, key)
         raise
 
@@ -182,19 +185,10 @@ def _group_by_sender(context: _contexts.Context, origins: list[Origin]) -> dict[
     return by_sender
 
 
-def _as_runtime_error(error: Exception) -> Exception:
-    """Programs written for torch catch a RuntimeError, whatever a node has raised."""
-    if isinstance(error, RuntimeError):
-        return error
-    wrapped = RpcError(f"backward() failed with {type(error).__qualname__}: {error}")
-    wrapped.__cause__ = error
-    return wrapped
-
-
 def _find(key: Key) -> Pass:
     if found := _contexts.find(key[0]).passes.get(key):
         return found
-    raise Cancelled("backward() has failed on another worker")
+    raise Cancelled(_FAILED_ELSEWHERE)
 
 
 def _on_walk(key: Key, retain_graph: bool, send_numbers: list[int]) -> list[Origin]:
@@ -202,10 +196,11 @@ def _on_walk(key: Key, retain_graph: bool, send_numbers: list[int]) -> list[Orig
     return (context.passes.get(key) or Pass(context, key, retain_graph)).expect(send_numbers)
 
 
-def _on_gradient(key: Key, number: int, gradient: torch.Tensor | None) -> _core.Future[None] | None:
-    part = _find(key)
-    part.deliver(number, gradient)
-    return part.finished.then(lambda _: part.raise_if_failed()) if part.run_once() else None
+def _on_gradient(key: Key, send_number: int, gradient: torch.Tensor | None) -> None:
+    # A part that has failed says why in its answer to the call that started it.
+    if part := _contexts.find(key[0]).passes.get(key):
+        part.deliver(send_number, gradient)
+        part.run_once()
 
 
 def _check_is_running(key: Key) -> None:
@@ -214,4 +209,4 @@ def _check_is_running(key: Key) -> None:
 
 def _on_abort(key: Key) -> None:
     with contextlib.suppress(RpcError):
-        _find(key).fail(Cancelled("backward() has failed on another worker"))
+        _find(key).stop(_FAILED_ELSEWHERE)
