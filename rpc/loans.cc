@@ -53,7 +53,7 @@ void Loans::add_services(Services& services) {
 }
 
 void Loans::check(const References& references) const {
-  const std::shared_ptr<WorkerState> self = worker_.lock();
+  const std::shared_ptr<WorkerState> self(worker_);
   for (const auto& reference : references) {
     const WorkerState& holder = RRefHandle::of(*reference).worker();
     if (&holder == self.get()) continue;
@@ -61,7 +61,7 @@ void Loans::check(const References& references) const {
     throw Error(ErrorKind::kInvalidArgument,
                 fmt::format("worker '{}' cannot send an RRef that worker '{}' holds. Have that one "
                             "send it.",
-                            agent_->self().name, holder.agent().self().name));
+                            self->agent().self().name, holder.agent().self().name));
   }
 }
 
@@ -107,7 +107,9 @@ void Loans::note(Change change) {
     change();
     if (std::exchange(send_is_due_, true)) return;
   }
-  agent_->post_after(kNoticeDelay, [self = shared_from_this()] { self->send_notices(); });
+  if (const auto worker = worker_.lock()) {
+    worker->agent().post_after(kNoticeDelay, [self = shared_from_this()] { self->send_notices(); });
+  }
 }
 
 void Loans::send_notices() {
@@ -130,8 +132,10 @@ void Loans::send(int peer, Notices notices) {
     }
   }
   if (to_count.empty() && notices.released.empty() && notices.repaid.empty()) return;
+  const std::shared_ptr<WorkerState> worker = worker_.lock();
+  if (!worker) return;
   const Future told =
-      call_service(*agent_, peer, kNoticesService,
+      call_service(worker->agent(), peer, kNoticesService,
                    {std::move(to_count), std::move(notices.released), std::move(notices.repaid)});
   if (handles.empty()) return;
   // If the call fails the owner is gone, and there is nothing left to protect.

@@ -25,8 +25,7 @@ class WorkerState;
 // thread; make it with std::make_shared.
 class Loans final : public Lending, public std::enable_shared_from_this<Loans> {
  public:
-  Loans(std::weak_ptr<WorkerState> worker, std::shared_ptr<Agent> agent)
-      : worker_(std::move(worker)), agent_(std::move(agent)) {}
+  explicit Loans(std::weak_ptr<WorkerState> worker) : worker_(std::move(worker)) {}
 
   // What the other members call on this one.
   void add_services(Services& services);
@@ -59,8 +58,7 @@ class Loans final : public Lending, public std::enable_shared_from_this<Loans> {
   void send(int peer, Notices notices);
   void on_repaid(const List& loans);
 
-  const std::weak_ptr<WorkerState> worker_;
-  const std::shared_ptr<Agent> agent_;
+  const std::weak_ptr<WorkerState> worker_;  // Whose agent holds this.
   const uint32_t generation_ = fork_generation();
 
   mutable std::mutex mutex_;  // Guards all below. No handle is dropped under it.

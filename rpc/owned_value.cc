@@ -4,7 +4,7 @@
 
 namespace farcall::detail {
 
-OwnedValue::OwnedValue(std::shared_ptr<Agent> agent) : agent_(std::move(agent)) {
+OwnedValue::OwnedValue(std::weak_ptr<Agent> agent) : agent_(std::move(agent)) {
   made().state()->mark_read();  // The creating call reports the error.
 }
 
@@ -75,8 +75,10 @@ void OwnedValue::admit_waiters() {
       due.splice(due.end(), waiters_, waiters_.begin());
     }
   }
+  const std::shared_ptr<Agent> agent = due.empty() ? nullptr : agent_.lock();
+  if (!agent) return;
   for (Waiter& waiter : due) {
-    agent_->post_handler([waiter = std::move(waiter)] { waiter.admitted.set_value({}); });
+    agent->post_handler([waiter = std::move(waiter)] { waiter.admitted.set_value({}); });
   }
 }
 

@@ -12,7 +12,7 @@ namespace farcall::detail {
 // run on it. Usable from any thread; make it with std::make_shared.
 class OwnedValue : public std::enable_shared_from_this<OwnedValue> {
  public:
-  explicit OwnedValue(std::shared_ptr<Agent> agent);
+  explicit OwnedValue(std::weak_ptr<Agent> agent);
 
   // Gives it the outcome of a complete future, unless it has one. Zero is no limit.
   void settle(const Future& outcome, uint32_t max_concurrency);
@@ -44,7 +44,7 @@ class OwnedValue : public std::enable_shared_from_this<OwnedValue> {
   void admit_waiters();
   std::list<Waiter> take_cancelled();
 
-  const std::shared_ptr<Agent> agent_;
+  const std::weak_ptr<Agent> agent_;
   const Promise outcome_;
   StreamOrder stream_order_;
 

@@ -13,7 +13,7 @@ namespace farcall::detail {
 // thread.
 class OwnedValues {
  public:
-  explicit OwnedValues(std::shared_ptr<Agent> agent) : agent_(std::move(agent)) {}
+  explicit OwnedValues(std::weak_ptr<Agent> agent) : agent_(std::move(agent)) {}
 
   // Keeps the outcome of `result`. The future is None once there is a value, or else the error.
   Future keep(const IncomingCall& call, const Handling& handling, const Future& result);
@@ -37,8 +37,8 @@ class OwnedValues {
 
   Entry& entry(RRefId id);
 
-  const std::shared_ptr<Agent> agent_;
-  mutable std::mutex mutex_;  // Guards all below. No value is dropped under it.
+  const std::weak_ptr<Agent> agent_;  // Which holds this, through its request callback.
+  mutable std::mutex mutex_;          // Guards all below. No value is dropped under it.
   std::unordered_map<RRefId, Entry> entries_;
   bool closed_ = false;
 };

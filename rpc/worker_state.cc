@@ -35,7 +35,7 @@ std::shared_ptr<WorkerState> WorkerState::make(std::shared_ptr<Agent> agent, Dur
                                     [](WorkerState* state) {
                                       if (!state->inherited()) delete state;
                                     });
-  made->loans_ = std::make_shared<Loans>(made, made->agent_);
+  made->loans_ = std::make_shared<Loans>(made);
   return made;
 }
 

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from farcall import _pickling
 from farcall._errors import BY_KIND, RemoteTraceback
 
-# Applied to each exception that another worker raised. farcall.compat replaces it.
+# farcall.compat replaces these. The first sees what a handler raises, and the second what arrives.
+on_handler_error: Callable[[BaseException], None] = lambda exception: None  # noqa: E731
 adapt_remote: Callable[[Exception], Exception] = lambda exception: exception  # noqa: E731
 
 
 def encode(exception: BaseException) -> tuple[int, str, bytes | None]:
+    on_handler_error(exception)
     kind, summary, _ = encode_briefly(exception)
     text = f"{summary}\n\n{_valid_utf8(''.join(traceback.format_exception(exception)))}"
     # A handler's SystemExit or KeyboardInterrupt is not meant for its caller's process.

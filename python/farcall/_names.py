@@ -3,6 +3,7 @@
 import copyreg
 import functools
 import importlib
+import itertools
 import sys
 from types import ModuleType
 from typing import Any
@@ -36,7 +37,10 @@ def resolve(name: str) -> Any:
     if not module_name or not path:
         raise InvalidArgument(f"'{name}' is no name of a Python object. Write it as module:name.")
     try:
-        return functools.reduce(getattr, path.split("."), importlib.import_module(module_name))
+        # Parents first. Two threads that each lock a submodule before its package can deadlock.
+        for prefix in itertools.accumulate(module_name.split("."), "{}.{}".format):
+            module = importlib.import_module(prefix)
+        return functools.reduce(getattr, path.split("."), module)
     except (ImportError, AttributeError) as error:
         raise InvalidArgument(
             f"cannot find '{name}': {error}. Functions and classes travel by name, so define it "

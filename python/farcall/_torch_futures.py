@@ -37,9 +37,9 @@ def extend_collect_all() -> None:
 
 def _collect_all(futures: Iterable[Any]) -> Any:
     given = list(futures)
-    if any(isinstance(future, Future) for future in given):
-        return _Collected(given)
-    return _torch_collect_all(given)
+    if all(issubclass(type(future), torch._C.Future) for future in given):
+        return _torch_collect_all(given)
+    return _Collected(given)
 
 
 class _Collected(torch.futures.Future[list[Any]]):

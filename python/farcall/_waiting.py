@@ -31,7 +31,7 @@ def wait_any(futures: Iterable[_AnyFuture], timeout: float | None = None) -> _An
 
 
 def _as_ours(future: object) -> _core.Future[Any]:
-    ours = _core.as_future(future)
+    ours = _core.as_future(getattr(future, "_native", future))  # As farcall.compat's have.
     if ours is None:
         raise TypeError(f"expected a future of farcall's or torch's, but got {future!r}")
     return ours

@@ -31,6 +31,8 @@ struct Torch {
   nb::object is_grad_enabled = native.attr("is_grad_enabled");
   nb::object is_any_autocast_enabled = native.attr("_is_any_autocast_enabled");
   nb::object cuda_is_initialized = module.attr("cuda").attr("is_initialized");
+  nb::object strided = module.attr("strided");
+  nb::handle layout = interned("layout");
   nb::handle requires_grad = interned("requires_grad");
   const dlpack::ExchangeTable* table = find_exchange_table(tensor_type);  // Null in older torch.
 };
@@ -90,8 +92,10 @@ bool describe(const dlpack::View& view, TensorImpl& tensor) {
   return view.data != nullptr || checked_bytes(tensor.sizes, tensor.dtype) == 0;
 }
 
-// torch refuses what has no dense memory: sparse, quantized, nested and meta tensors.
+// torch refuses what has no dense memory: sparse, quantized, nested and meta tensors. Its refusal
+// takes a millisecond, so the common kind is not offered.
 bool describe(const Torch& torch, PyObject* object, TensorImpl& tensor) {
+  if (!nb::getattr(object, torch.layout).is(torch.strided)) return false;
   if (torch.table != nullptr) {
     dlpack::View view{};
     if (torch.table->view_from_python(object, &view) == 0) return describe(view, tensor);

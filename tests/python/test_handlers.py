@@ -99,10 +99,9 @@ def test_a_call_fails_if_its_handlers_future_is_dropped():
         rpc.rpc_sync("worker1", rpc.Future)
 
 
-@pytest.mark.parametrize("handler", [int, torch.futures.Future])
-def test_async_execution_insists_on_a_future(handler):
-    with pytest.raises(TypeError, match=r"must return a farcall\.Future.*make one"):
-        rpc.rpc_sync("worker1", rpc.functions.async_execution(lambda: handler()))
+def test_async_execution_insists_on_a_future():
+    with pytest.raises(TypeError, match=r"must return a future.*make one"):
+        rpc.rpc_sync("worker1", rpc.functions.async_execution(lambda: 1))
 
 
 def modes():

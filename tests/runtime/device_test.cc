@@ -69,6 +69,64 @@ TEST_P(DeviceTest, ReplyWaitsForAStreamThatTheHandlerChose) {
               ElementsAre(1, 2, 3));
 }
 
+// Enqueues a kernel that sets the first element of `state` to ten times itself plus that of
+// `digit`.
+void append_digit(const Tensor& state, const Tensor& digit) {
+  simulated_device().launch(
+      current_stream(state.device()),
+      [to = state.data<int32_t>(), from = digit.data<int32_t>()] { *to = 10 * *to + *from; });
+}
+
+TEST_P(DeviceTest, AwaitedCallsOnOneRRefAreOrderedThoughTheyReturnNothing) {
+  start(2);
+  const RRef state = client().remote("w1", echo(), {device_tensor<int32_t>({1})});
+  const Target as_argument = define([](const RRef& rref, const Tensor& digit) {
+    append_digit(rref.local_value().as_tensor(), digit);
+  });
+  const Target on_default_stream = define([](const Tensor& value) { append_digit(value, value); });
+  state.rpc_sync(on_default_stream);
+  state.rpc_sync(define(append_digit), {device_tensor<int32_t>({2})});
+  client().rpc_sync("w1", as_argument, {state, device_tensor<int32_t>({3})});
+  state.rpc_sync(on_default_stream);
+  state.rpc_sync(define(append_digit), {device_tensor<int32_t>({4})});
+  const StreamGuard consumer(side_stream());
+  EXPECT_THAT(read<int32_t>(state.to_here().as_tensor()), ElementsAre(123'534));
+}
+
+TEST_P(DeviceTest, ActorCallWaitsBehindOneThatIsBeingStaged) {
+  start(2);
+  const auto seen = std::make_shared<std::vector<int>>();
+  const Target note = define([seen](int, int number, const Value&) { seen->push_back(number); });
+  const RRef actor = client().remote("w1", echo(), {0}, {.max_concurrency = 1});
+  const Stream stream = side_stream();
+  const StreamGuard producer(stream);
+  std::optional<StreamHold> hold(stream);
+  const std::vector<Future> calls{actor.rpc_async(note, {1, numbers()}),
+                                  actor.rpc_async(note, {2, 0})};
+  actor.rpc_async(note, {-1, numbers()}).cancel();
+  const Future last = actor.rpc_async(note, {3, 0});
+  client().rpc_sync("w1", echo(), {0});
+  hold.reset();
+  wait_all(calls);
+  last.wait();
+  EXPECT_THAT(*seen, ElementsAre(1, 2, 3));
+}
+
+TEST_P(DeviceTest, ActorsNextCallWaitsUntilTheReplyHasLeftTheDevice) {
+  start(2);
+  const RRef actor =
+      client().remote("w1", echo(), {device_tensor<int32_t>({1})}, {.max_concurrency = 1});
+  const Target step = define([](const Tensor& state) {
+    append_digit(state, state);
+    return state;
+  });
+  const List states =
+      wait_all({actor.rpc_async(step), actor.rpc_async(step), actor.rpc_async(step)});
+  EXPECT_THAT(read<int32_t>(states[0].as_tensor()), ElementsAre(11));
+  EXPECT_THAT(read<int32_t>(states[1].as_tensor()), ElementsAre(121));
+  EXPECT_THAT(read<int32_t>(states[2].as_tensor()), ElementsAre(1331));
+}
+
 TEST_P(DeviceTest, CallbacksAndNestedCallsKeepTheOrder) {
   start(2);
   const Target nested = define([&](const Tensor& tensor) {

@@ -66,5 +66,69 @@ TEST_P(RRefTest, HandleOutlivesBothWorkers) {
   EXPECT_THAT([&] { kept.to_here(); }, throws_error(ErrorKind::kInvalidArgument, "shut down"));
 }
 
+TEST_P(RRefTest, BuiltinsTakeAndReturnRRefs) {
+  const Target pass_on = define([this](const std::vector<RRef>& given) {
+    return std::vector{given.at(0), server().make_rref(given.at(0).to_here().as_int() + 1)};
+  });
+  const RRef own = client().make_rref(1);
+  const List back = client().rpc_sync("w1", pass_on, {List{own}}).items();
+  EXPECT_EQ(as_rref(back[0]), own);
+  EXPECT_EQ(as_rref(back[0]).local_value().as_int(), 1);
+  EXPECT_EQ(as_rref(back[1]).owner().name, "w1");
+  EXPECT_EQ(as_rref(back[1]).to_here().as_int(), 2);
+  EXPECT_THAT([&] { client().rpc_sync("w1", pass_on, {List{1}}); },
+              throws_error(ErrorKind::kInvalidArgument, "expected RRef, but got int"));
+}
+
+TEST_P(RRefTest, EveryKindOfTargetRunsOnAValueThatIsYetToCome) {
+  const Promise value;
+  const RRef first = client().remote("w1", define([value] { return value.future(); }));
+  const RRef last =
+      first.remote(op("add"), {1})
+          .remote(Script("def times(x, n): return x * n"), {}, {.kwargs = {{"n", 10}}})
+          .remote(echo());
+  value.set_value(Tensor::of<float>({1, 2}));
+  EXPECT_THAT(last.to_here().as_tensor().to_vector<float>(), testing::ElementsAre(20, 30));
+}
+
+TEST_P(RRefTest, ActorRunsCallsInTheOrderMadeWhateverTheirSize) {
+  const auto seen = std::make_shared<std::vector<int>>();
+  const Target note =
+      define([seen](const Value&, int number, const Value&) { seen->push_back(number); });
+  const RRef actor = client().remote("w1", gated(), {}, {.max_concurrency = 1});
+  const Value large = counting_tensor(1'000'000);
+  std::vector<Future> calls;
+  std::vector<int> numbers;
+  for (int number = 0; number < 200; ++number) {
+    if (number == 100) gate_->open();
+    calls.push_back(actor.rpc_async(note, {number, number % 20 == 0 ? large : Value()}));
+    numbers.push_back(number);
+  }
+  wait_all(calls);
+  EXPECT_EQ(*seen, numbers);
+}
+
+TEST_P(RRefTest, CallsGivenUpBehindAStuckActorDoNotPileUp) {
+  const RRef actor = client().remote("w1", echo(), {0}, {.max_concurrency = 1});
+  const Promise stuck;
+  const Future first = actor.rpc_async(define([stuck](int) { return stuck.future(); }));
+  for (int i = 0; i < 200; ++i) {
+    const Future call = actor.rpc_async(define([](int, const RRef&) {}), {client().make_rref(i)});
+    client().rpc_sync("w1", echo(), {0});
+    call.cancel();
+  }
+  EXPECT_TRUE(eventually([&] { return client().owned_values() < 50; }));
+  stuck.set_value({});
+  EXPECT_TRUE(eventually([&] { return client().owned_values() == 0; }));
+}
+
+TEST_P(RRefTest, OnlyItsHolderSendsAHandle) {
+  const RRef own = client().make_rref(1);
+  EXPECT_THAT([&] { server().rpc_async("w0", echo(), {own}); },
+              throws_error(ErrorKind::kInvalidArgument, "that worker 'w0' holds"));
+  EXPECT_THAT([&] { client().rpc_async("w1", echo(), {1}, {.max_concurrency = 1}); },
+              throws_error(ErrorKind::kInvalidArgument, "only remote()"));
+}
+
 }  // namespace
 }  // namespace farcall::test

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <random>
+
+#include "farcall/rpc/agent.h"
+#include "farcall/rpc/worker.h"
+
+namespace farcall::test {
+
+// Workers with no threads, whose messages, timers and time-outs happen one at a time, in an order
+// drawn from a seed. It promises no more than an Agent does: any message may overtake any other,
+// except that a request never overtakes the word that an earlier call was given up. A call with a
+// time-out may run out of time at any step. Nothing may wait for a future.
+class ShuffledNetwork {
+ public:
+  ShuffledNetwork(int size, uint64_t seed);
+  ~ShuffledNetwork();
+  ShuffledNetwork(const ShuffledNetwork&) = delete;
+  ShuffledNetwork& operator=(const ShuffledNetwork&) = delete;
+
+  Worker& worker(int rank) { return *workers_.at(rank); }
+  size_t pick(size_t count) { return random_() % count; }
+
+  // Makes one thing happen. False if there is nothing left.
+  bool step();
+
+ private:
+  class Member;
+
+  std::mt19937_64 random_;
+  std::vector<WorkerInfo> infos_;
+  std::vector<detail::Task> due_;
+  std::vector<std::shared_ptr<Member>> members_;
+  std::vector<std::unique_ptr<Worker>> workers_;
+};
+
+}  // namespace farcall::test
