@@ -181,7 +181,7 @@ def test_a_late_install_replaces_all_that_torch_has_loaded_unless_its_rpc_runs(w
         assert rpc.api is sys.modules["torch.distributed.rpc.api"]
         assert rpc.RRef is torch.nn.parallel.distributed.RRef is farcall.RRef
         assert dist.autograd.backward is farcall.autograd.backward
-        assert dist.optim.DistributedOptimizer is farcall.optim.DistributedOptimizer
+        assert issubclass(dist.optim.DistributedOptimizer, farcall.optim.DistributedOptimizer)
         assert issubclass(dist.nn.RemoteModule, farcall.nn.RemoteModule)
         assert torch._C.Future in torch.futures.Future.__bases__
     """

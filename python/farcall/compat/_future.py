@@ -8,7 +8,6 @@ from typing import Any, Generic, NoReturn, TypeVar
 import torch
 
 import farcall
-from farcall import _torch_futures
 from farcall.compat import _phrases
 
 _T = TypeVar("_T")
@@ -69,16 +68,3 @@ class Future(Generic[_T]):
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise farcall.RpcError(f"{_phrases.UNPICKLABLE_FUTURE}: send what its wait() returns.")
-
-
-def extend_collect_all() -> None:
-    """Lets torch.futures.collect_all() and wait_all() take these."""
-    otherwise = _torch_futures._torch_collect_all
-
-    def collect_all(futures: list[Any]) -> Any:
-        if any(type(future) is Future for future in futures):
-            return _torch_futures._Collected(futures)
-        return otherwise(futures)
-
-    _torch_futures._torch_collect_all = collect_all
-    _torch_futures.extend_collect_all()

@@ -7,7 +7,8 @@ from types import ModuleType
 
 import torch
 
-from farcall.compat import _future, _import_hooks, _phrases, _remote_errors, _rref
+from farcall import _torch_futures
+from farcall.compat import _import_hooks, _phrases, _remote_errors, _rref
 
 _RPC = "torch.distributed.rpc"
 _RPC_MODULES = ("api", "backend_registry", "functions", "internal", "options", "rref_proxy")
@@ -30,8 +31,8 @@ def redirect() -> None:
         )
     _phrases.add_to_errors()
     _remote_errors.report_as_torch_does()
-    _future.extend_collect_all()
     _rref.extend_rref()
+    _torch_futures.extend_collect_all()
     originals = {name: sys.modules[name] for name in _STAND_INS if name in sys.modules}
     stand_ins = {name: importlib.import_module(_STAND_INS[name]) for name in originals}
     sys.modules.update(stand_ins)

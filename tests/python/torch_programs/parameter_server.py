@@ -48,6 +48,22 @@ def train(server: RRef[Server], seed: int, optimizer_class: type) -> list[float]
     return history
 
 
+def starting_point():
+    return torch.ones(3, requires_grad=True)
+
+
+def compare_optimizers():
+    """With no settings given, on a function of one remote parameter."""
+    for name in ["SGD", "Adam", "AdamW", "Adamax", "Adagrad", "Adadelta", "RMSprop", "Rprop"]:
+        point = rpc.remote("trainer1", starting_point)
+        optimizer = DistributedOptimizer(getattr(torch.optim, name), [point])
+        for step in range(4):
+            with dist_autograd.context() as context_id:
+                dist_autograd.backward(context_id, [(point.to_here() * step - 1.5).pow(2).sum()])
+                optimizer.step(context_id)
+        print(name, f"{point.to_here().sum():.9f}")
+
+
 def run(rank, init_method):
     torch.set_default_dtype(torch.float64)
     options = rpc.TensorPipeRpcBackendOptions(init_method=init_method, num_worker_threads=4)
@@ -59,6 +75,7 @@ def run(rank, init_method):
             history = rpc.rpc_sync(f"trainer{trainer}", train, (server, trainer, optimizer_class))
             print(*(f"{number:.9f}" for number in history))
         print(*(f"{p.local_value().sum():.9f}" for p in server.local_value().parameters()))
+        compare_optimizers()
         print("carried by", rpc.rpc_sync.__module__)
     rpc.shutdown()
 
