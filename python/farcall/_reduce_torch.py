@@ -38,8 +38,8 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
         if carrier is not tensor.dtype:
             return _with_dtype, (tensor.view(carrier), tensor.dtype)
     if tensor.layout is not torch.strided and not tensor.is_nested:
-        reduced: Any = tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        return _sparse, reduced[1]
+        _, args = tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # type: ignore[no-untyped-call]
+        return _sparse, args
     return NotImplemented  # torch's own way has nested tensors in plain parts.
 
 

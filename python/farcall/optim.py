@@ -79,7 +79,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy on the CPU, as one `optimizer_class` over all the parameters would give it."""
-        state = {}
+        state: dict[int, Any] = {}
         groups = [settings_of(group) for group in self.param_groups]
         changes = self._changed_settings()
         for part, saved in zip(self._parts, self._call_shards(Shard.state_dict), strict=True):

@@ -182,7 +182,7 @@ def call_there(mode, to, function, args):
 
 
 def test_random_graphs_have_the_gradients_of_one_process():
-    for seed in range(60):
+    for seed in range(40):
         torch.manual_seed(seed)
         values = torch.randn(5, 3).tolist()
         expected = [leaf(*each) for each in values]

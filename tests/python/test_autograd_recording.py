@@ -61,6 +61,11 @@ def fetch_and_triple(rref):
     return rref.to_here() * 3
 
 
+def sum_both(one, other):
+    assert one is other
+    return sum(one) + sum(other)
+
+
 def wait_without_gradients(future):
     with torch.no_grad():
         return future.wait()
@@ -74,6 +79,9 @@ WAYS_TO_TRIPLE = {
     "closure": lambda x: rpc.rpc_sync("worker1", lambda: x * 3),
     "in place": lambda x: rpc.rpc_sync("worker1", lambda y: y.mul_(1.5), (x,)).mul_(2),
     "sent twice": lambda x: rpc.rpc_sync("worker1", lambda a, b: a + 2 * b, (x, x)),
+    "thrice in a list": lambda x: rpc.rpc_sync("worker1", sum, ([x, x, x],)),
+    "in a long list": lambda x: rpc.rpc_sync("worker1", sum, ([x * 0.1] * 30,)),
+    "in a shared list": lambda x: rpc.rpc_sync("worker1", sum_both, 2 * ([x, x / 2],)),
     "to_here": lambda x: rpc.remote("worker1", torch.mul, (x, 3)).to_here(),
     "own RRef": lambda x: rpc.rpc_sync("worker1", fetch_and_triple, (rpc.RRef(x),)),
     "passed RRef": lambda x: rpc.rpc_sync(

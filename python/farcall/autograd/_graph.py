@@ -8,7 +8,7 @@ import torch
 from farcall.autograd import _nodes
 
 _ACCUMULATE_GRAD = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
-_RECEIVE = _nodes.Receive._backward_cls  # type: ignore[attr-defined]
+_RECEIVE: Any = _nodes.Receive._backward_cls
 _ENGINE: Any = torch.autograd.Variable._execution_engine
 _ABOVE_ALL_SENDS = 1 << 40
 

@@ -1,6 +1,7 @@
 """Carries a context along with calls, and links each tensor that needs a gradient to its copy.
 
-The links are made while a message is pickled and unpickled, so a tensor is found wherever it is.
+Links are made while a message is pickled and unpickled, so a tensor is found wherever it is. Plain
+arguments, which are sent with no pickle, are searched instead.
 """
 
 import contextlib
@@ -17,6 +18,12 @@ from farcall._targets import Builtin
 from farcall.autograd import _contexts, _nodes
 
 _Call = tuple[Any, tuple[Any, ...], dict[str, Any] | None]
+
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes, _core.RRef})
+_CONTAINERS = (tuple, list, dict)
+# Beyond these the pickler looks, which is faster at it, and notices a list that contains itself.
+_MAX_PLAIN_DEPTH = 4
+_MAX_PLAIN_LENGTH = 16
 
 
 class Recorder:
@@ -43,7 +50,14 @@ class Recorder:
             func = _differentiable(func)
         if not callable(func) or not self.context.admit_callee(to.id):
             return unchanged
-        call = Watched((self.context.id, keeps, func, args, kwargs), self._link)
+        tensors: dict[int, torch.Tensor] = {}
+        call: tuple[Any, ...]
+        if _is_plain((args, kwargs), tensors) and (name := _core.name_of(func)):
+            # Nothing needs pickling. A tensor that is twice in a message arrives as one.
+            links = [(tensor, self._send(tensor)) for tensor in tensors.values()]
+            call = self.context.id, keeps, name, args, kwargs, links
+        else:
+            call = Watched((self.context.id, keeps, func, args, kwargs, ()), self._link)
         return _serve_on_value if on_value else _serve, (call,), None
 
     def fetch(self, rref: _core.RRef[Any], timeout: float) -> Any:
@@ -69,10 +83,13 @@ class Recorder:
         return self.answer(await handler, keeps)
 
     def _link(self, tensor: torch.Tensor, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+        return _rebuild, (self._send(tensor), *reduced[:2]), *reduced[2:]
+
+    def _send(self, tensor: torch.Tensor) -> _nodes.Origin:
         context = self.context
         number = next(context.send_numbers)
         context.sends[number] = _nodes.with_priority(number, _nodes.Send, tensor, number)
-        return _receive, (context.id, context.rank, number, *reduced[:2]), *reduced[2:]
+        return context.id, context.rank, number
 
 
 def current() -> _contexts.Context | None:
@@ -123,18 +140,38 @@ def _differentiable(target: _core.Target) -> Any:
     return getattr(target, "__wrapped__", target)  # An operator runs in torch when it is called.
 
 
-def _receive(
-    context_id: int, sender: int, number: int, rebuild: Callable[..., Any], args: tuple[Any, ...]
-) -> torch.Tensor:
-    tensor: torch.Tensor = rebuild(*args)
-    if not tensor.is_leaf:
-        return tensor  # Its class has rebuilt it from another tensor, which is linked.
-    tensor.requires_grad_(False)
-    return _nodes.apply(_nodes.Receive, _nodes.ANCHOR, [tensor], (context_id, sender, number))
+def _is_plain(thing: Any, needing_gradients: dict[int, torch.Tensor], depth: int = 0) -> bool:
+    """Whether it has no objects in which tensors could hide. It collects those in sight, by id."""
+    cls = type(thing)
+    if cls is torch.Tensor:
+        if thing.requires_grad:
+            needing_gradients[id(thing)] = thing
+        return not thing.__dict__
+    if cls in _CONTAINERS and depth < _MAX_PLAIN_DEPTH and len(thing) <= _MAX_PLAIN_LENGTH:
+        for item in (*thing, *thing.values()) if cls is dict else thing:
+            if type(item) not in _ATOMS and not _is_plain(item, needing_gradients, depth + 1):
+                return False
+        return True
+    return False
+
+
+def _rebuild(origin: _nodes.Origin, make: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    tensor = make(*args)
+    # If it is no leaf, its class has made it from another tensor, which is linked.
+    return _receive(tensor, origin) if tensor.is_leaf else tensor
+
+
+def _receive(tensor: torch.Tensor, origin: _nodes.Origin) -> torch.Tensor:
+    """Gives `tensor` itself a history, which leads to its sender."""
+    return _nodes.apply(_nodes.Receive, _nodes.ANCHOR, [tensor.requires_grad_(False)], origin)
 
 
 def _serve(call: tuple[Any, ...], *value: Any) -> Any:
-    context_id, keeps, func, args, kwargs = call
+    context_id, keeps, func, args, kwargs, links = call
+    if isinstance(func, str):
+        func = _core.resolve_name(func)
+    for tensor, origin in links:
+        _receive(tensor, origin)
     context = _contexts.join(context_id)
     if context is None:
         return func(*value, *args, **(kwargs or {}))
