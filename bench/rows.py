@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bench.sources import GoogleBenchmark, Program, PythonCrowd, PythonPair, Source
+from bench.sources import GoogleBenchmark, Program, PythonCrowd, PythonPair, PythonTraining, Source
 from bench.targets import Faster, Target, Under, Within
 from bench.workloads import MIB
 
@@ -54,6 +54,11 @@ def _over(transport: str) -> Iterator[Row]:
         theirs = Metric(PythonCrowd(TORCH, transport), figure, "torch RPC")
         return Row(f"{transport}/crowd/{figure}", ours, (theirs,), target)
 
+    def training(width: int, target: Target) -> Row:
+        ours = Metric(PythonTraining("farcall", transport), str(width), "farcall")
+        theirs = Metric(PythonTraining(TORCH, transport), str(width), "torch RPC")
+        return Row(f"{transport}/training/width-{width}", ours, (theirs,), target)
+
     def cpp(workload: str, *floors: Metric, target: Target | None = None, unit: str = "µs") -> Row:
         ours = Metric(Program("farcall-bench-calls", transport), workload, "farcall")
         return Row(f"{transport}/cpp/{workload}", ours, floors, target, unit)
@@ -69,7 +74,10 @@ def _over(transport: str) -> Iterator[Row]:
         yield from (medium, beside(medium, _raw_sockets(MIB), Within(1.5)))
         yield from (large, beside(large, _raw_sockets(64 * MIB), Within(1.25)))
     yield python("100-tensors", Faster(6 if shm else 4))
-    yield python("to-here")
+    yield python("to-here", Faster(10))
+    yield python("chain", Faster(10))
+    yield training(64, Faster(2))
+    yield training(2048, Faster(1))
     yield python("async", Faster(15))
     yield python("behind-blocked")
     yield python("beside-blocked")

@@ -17,6 +17,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from bench.sampling import Samples
+from bench.training import training_step
 from bench.workloads import BETWEEN_TWO, all_to_all, call_everyone
 from farcall.testing import Group
 
@@ -60,6 +61,21 @@ class PythonCrowd:
             by_worker = group.run_all(_using, self.library, all_to_all, size, start, window)
         latencies = list(itertools.chain(*by_worker))
         return {"latency": latencies, "per-call": [window * 1e6 / len(latencies)]}
+
+
+@dataclass(frozen=True)
+class PythonTraining:
+    """Three Python workers with a layer each. A name is the layers' width."""
+
+    library: str
+    transport: str
+
+    def measure(self, names: list[str], seconds: float) -> dict[str, Samples]:
+        with _python_workers(self.library, self.transport, 3) as group:
+            return {
+                name: group.run(0, _using, self.library, training_step, int(name), seconds)
+                for name in names
+            }
 
 
 @dataclass(frozen=True)
@@ -114,7 +130,8 @@ def _python_workers(
 
 
 def _join(library: str, transport: str, ranks: dict[int, int], init_method: str) -> None:
-    warnings.simplefilter("ignore")  # torch RPC warns of its own use of deprecated parts.
+    # torch RPC warns of its own use of deprecated parts, at times whatever the filters say.
+    warnings.showwarning = lambda *_, **__: None
     torch.set_num_threads(1)
     rpc = importlib.import_module(library)
     narrowing = {"_transports": ["uv"], "_channels": ["basic"]} if transport == "tcp" else {}

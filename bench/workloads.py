@@ -77,6 +77,22 @@ def remote_to_here(rpc: ModuleType, seconds: float) -> Samples:
     return sample(lambda: rpc.remote(CALLEE, echo, args=(7,)).to_here(), lambda x: x == 7, seconds)
 
 
+def add_one(rref: Any) -> Any:
+    return rref.local_value() + 1
+
+
+def chain_of_ten(rpc: ModuleType, seconds: float) -> Samples:
+    """Ten `remote` calls, each on the RRef of the one before, and a fetch of the last."""
+
+    def chain() -> Any:
+        rref = rpc.remote(CALLEE, echo, args=(1,))
+        for _ in range(9):
+            rref = rpc.remote(CALLEE, add_one, args=(rref,))
+        return rref.to_here()
+
+    return sample(chain, lambda x: x == 10, seconds)
+
+
 def async_calls(rpc: ModuleType, seconds: float) -> Samples:
     """Microseconds a call, with a thousand in flight."""
     numbers = list(range(1000))
@@ -164,6 +180,7 @@ BETWEEN_TWO: dict[str, Callable[[ModuleType, float], Samples]] = {
     "64MiB": partial(echo_tensor, 64 * MIB),
     "100-tensors": echo_100_tensors,
     "to-here": remote_to_here,
+    "chain": chain_of_ten,
     "async": async_calls,
     "behind-blocked": behind_blocked_handler,
     "beside-blocked": beside_blocked_handler,
