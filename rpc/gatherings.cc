@@ -19,14 +19,18 @@ Error timeout_error(const std::string& awaited, Duration timeout) {
                       seconds(timeout), awaited)};
 }
 
-// Completes when they all have, or with the first error.
-Future all_or_error(const std::vector<Future>& futures) {
+// Completes when `values` all have, or with the first error among them and `receipts`.
+Future all_or_error(const std::vector<Future>& values, const std::vector<Future>& receipts) {
   const Promise all;
-  const auto left = std::make_shared<std::atomic<size_t>>(futures.size());
   all.future().state()->mark_read();
-  for (const Future& future : futures) {
-    future.add_callback([all, left](const Future& done) {
-      if (const std::optional<Error> error = done.error()) all.try_set_error(*error);
+  const auto pass_error_on = [all](const Future& done) {
+    if (const std::optional<Error> error = done.error()) all.try_set_error(*error);
+  };
+  for (const Future& receipt : receipts) receipt.add_callback(pass_error_on);
+  const auto left = std::make_shared<std::atomic<size_t>>(values.size());
+  for (const Future& value : values) {
+    value.add_callback([=](const Future& done) {
+      pass_error_on(done);
       if (--*left == 0) all.try_set_value({});
     });
   }
@@ -58,63 +62,76 @@ void Gatherings::close() {
   lock.unlock();
 }
 
+// No call is cancelled, so that each slot is emptied when its member does come.
 List Gatherings::lead(const Step& step, Duration timeout) {
   const std::span followers = std::span(step.ranks).subspan(1);
-  const std::vector<Future> calls = take_from(step.ranks, step, {});
+  const std::vector<Future> calls = take_from(step.ranks, step);
+  const std::vector<Future> receipts = take_from(followers, step.next());
   Value values;
   try {
-    values = await_values(step.ranks, calls, timeout);
+    const Future all = all_or_error(calls, receipts);
+    if (!all.wait_until(deadline_after(timeout)))
+      throw timeout_error(missing(step, calls), timeout);
+    all.value();
+    values = wait_all(calls);
   } catch (...) {
-    for (const Future& call : calls) call.cancel();
     for (const int rank : followers) slot(step, rank).set_error(current_error());
     throw;
   }
   for (const int rank : followers) slot(step, rank).set_value(values);
-  for (const Future& receipt : take_from(followers, step.next(), timeout)) receipt.error();
+  const Deadline deadline = deadline_after(timeout);
+  for (const Future& receipt : receipts) receipt.wait_until(deadline);
   return values.items();
 }
 
 List Gatherings::follow(const Step& step, Duration timeout) {
   const int leader = step.ranks[0];
-  const Promise receipt = slot(step.next(), leader);
-  const Future gathered = take_from({&leader, 1}, step, {})[0];
-  const auto stop_waiting = [&] {
-    gathered.cancel();
-    receipt.set_value({});
-  };
+  const Future gathered = take_from({&leader, 1}, step)[0];
   try {
     if (!gathered.wait_until(deadline_after(timeout))) {
       throw timeout_error(fmt::format("'{}' to gather them", agent_->members()[leader].name),
                           timeout);
     }
   } catch (...) {
-    stop_waiting();
+    withdraw(step);
     throw;
   }
-  stop_waiting();
+  slot(step.next(), leader).set_value({});
   return gathered.value().items();
 }
 
-std::vector<Future> Gatherings::take_from(std::span<const int> givers, const Step& step,
-                                          Duration timeout) const {
+// It must fail for the others too, or else this worker's next try would match their next gathering.
+void Gatherings::withdraw(const Step& step) {
+  const Error error(
+      ErrorKind::kTimeout,
+      fmt::format(
+          "barrier() or all_gather() failed, because worker '{}' timed out or was interrupted",
+          agent_->self().name));
+  Promise refusal;
+  refusal.future().state()->mark_read();
+  refusal.set_error(error);
+  {
+    const std::lock_guard lock(mutex_);
+    const auto untaken = slots_.find({step, step.ranks[0]});
+    if (untaken != slots_.end()) std::swap(untaken->second, refusal);
+  }
+  slot(step.next(), step.ranks[0]).set_error(error);
+}
+
+std::vector<Future> Gatherings::take_from(std::span<const int> givers, const Step& step) const {
   const List args{to_value(step.ranks), step.number};
   std::vector<Future> calls;
   calls.reserve(givers.size());
-  for (const int rank : givers)
-    calls.push_back(call_service(*agent_, rank, kTakeService, args, timeout));
+  for (const int rank : givers) calls.push_back(call_service(*agent_, rank, kTakeService, args));
   return calls;
 }
 
-List Gatherings::await_values(const std::vector<int>& ranks, const std::vector<Future>& calls,
-                              Duration timeout) const {
-  const Future all = all_or_error(calls);
-  if (all.wait_until(deadline_after(timeout))) all.value();
-  std::vector<std::string_view> late;
+std::string Gatherings::missing(const Step& step, const std::vector<Future>& calls) const {
+  std::vector<std::string_view> names;
   for (size_t i = 0; i < calls.size(); ++i) {
-    if (!calls[i].done()) late.emplace_back(agent_->members()[ranks[i]].name);
+    if (!calls[i].done()) names.emplace_back(agent_->members()[step.ranks[i]].name);
   }
-  if (late.empty()) return wait_all(calls);
-  throw timeout_error(fmt::format("'{}'", fmt::join(late, "', '")), timeout);
+  return fmt::format("'{}'", fmt::join(names, "', '"));
 }
 
 Promise Gatherings::slot(const Step& step, int taker) {

@@ -38,10 +38,9 @@ class Gatherings : public std::enable_shared_from_this<Gatherings> {
 
   List lead(const Step& step, Duration timeout);
   List follow(const Step& step, Duration timeout);
-  std::vector<Future> take_from(std::span<const int> givers, const Step& step,
-                                Duration timeout) const;
-  List await_values(const std::vector<int>& ranks, const std::vector<Future>& calls,
-                    Duration timeout) const;
+  void withdraw(const Step& step);
+  std::vector<Future> take_from(std::span<const int> givers, const Step& step) const;
+  std::string missing(const Step& step, const std::vector<Future>& calls) const;
   Promise slot(const Step& step, int taker);
 
   const std::shared_ptr<Agent> agent_;

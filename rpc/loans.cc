@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 
-#include "farcall/core/blocking.h"
 #include "farcall/rpc/rref_handle.h"
 #include "farcall/rpc/worker_state.h"
 
@@ -29,7 +28,10 @@ class Loans::Debt final : public ReferenceReader, public std::enable_shared_from
 
   std::shared_ptr<const Reference> read(Reference::Address address) override {
     std::shared_ptr<WorkerState> worker(loans_->worker_);
-    worker->member(address.owner);
+    if (address.id > INT64_MAX || address.owner < 0 ||
+        address.owner >= std::ssize(worker->agent().members())) {
+      throw Error(ErrorKind::kFailed, "a message holds a malformed RRef");
+    }
     auto handle = std::make_shared<RRefHandle>(std::move(worker), address, shared_from_this());
     loans_->note([&] { loans_->notices_[address.owner].to_count.emplace_back(handle); });
     return handle;
@@ -80,9 +82,7 @@ std::shared_ptr<ReferenceReader> Loans::borrow(int lender, LoanId loan) {
   return std::make_shared<Debt>(shared_from_this(), lender, loan);
 }
 
-// A program that drops a handle may need the owner's memory for its next call.
 void Loans::release(Reference::Address address) {
-  if (!ThreadDuty::any()) return send(address.owner, {.released = {address.id}});
   note([&] { notices_[address.owner].released.emplace_back(address.id); });
 }
 
@@ -145,14 +145,11 @@ void Loans::send(int peer, Notices notices) {
 }
 
 void Loans::on_repaid(const List& loans) {
-  if (loans.empty()) return;
-  std::vector<References> returned;
-  {
-    const std::lock_guard lock(mutex_);
-    for (const Value& id : loans) {
-      auto loan = loans_.extract(from_value<LoanId>(id));
-      if (loan) returned.push_back(std::move(loan.mapped()));
-    }
+  std::vector<References> returned;  // Dropped after the lock.
+  const std::lock_guard lock(mutex_);
+  for (const Value& id : loans) {
+    auto loan = loans_.extract(from_value<LoanId>(id));
+    if (loan) returned.push_back(std::move(loan.mapped()));
   }
 }
 

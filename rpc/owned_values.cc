@@ -10,20 +10,30 @@ Error closed_error() {
 
 }  // namespace
 
-Future OwnedValues::keep(const IncomingCall& call, const Handling& handling, const Future& result) {
+Error as_creation_error(const Error& error) {
+  if (error.kind() != ErrorKind::kTimeout || error.cause()) return error;
+  return {error.kind(), std::string("RRef creation failed: ") + error.what()};
+}
+
+Future OwnedValues::keep(const std::shared_ptr<IncomingCall>& call, const Handling& handling,
+                         const Future& result) {
   std::unique_lock lock(mutex_);
-  // A creator who has given up may have released already, and an entry made now would stay for
-  // ever.
-  if (call.cancelled()) {
-    // As far as a caller who still listens can tell, this is its own time-out.
-    throw Error(ErrorKind::kTimeout, "the call timed out before its result could be kept");
-  }
-  std::shared_ptr<OwnedValue> kept = entry(*handling.keep_as).value;
+  // A creator who has given up may have released already, and a new entry would stay for ever.
+  const bool is_wanted = !closed_ && (!call->cancelled() || entries_.contains(*handling.keep_as));
+  std::shared_ptr<OwnedValue> kept = is_wanted ? entry(*handling.keep_as).value : nullptr;
   lock.unlock();
   return result.then(
-      [kept = std::move(kept), limit = handling.max_concurrency](const Future& done) {
+      [call, kept = std::move(kept), limit = handling.max_concurrency](const Future& done) {
+        const std::optional<Error> error = done.error();
+        if (!kept || call->cancelled()) {
+          // As far as a caller who still listens can tell, this is its own time-out.
+          const Error late(ErrorKind::kTimeout,
+                           "the call timed out, or its caller left, before its result was made");
+          if (kept) kept->fail(as_creation_error(late));
+          throw Error(late);
+        }
         kept->settle(done, limit);
-        if (const std::optional<Error> error = done.error()) throw Error(*error);
+        if (error) throw Error(*error);
       });
 }
 

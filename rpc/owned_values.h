@@ -7,6 +7,9 @@
 
 namespace farcall::detail {
 
+// Marks the time-out of a creating call, to tell it from that of a fetch.
+Error as_creation_error(const Error& error);
+
 // The values that a worker keeps for RRefs, each with a count of its handles. Any message about an
 // RRef may overtake the creating call, so the first mention makes the entry, and counts the
 // creator's handle. Loans sees to it that none comes after the last release. Usable from any
@@ -16,7 +19,8 @@ class OwnedValues {
   explicit OwnedValues(std::weak_ptr<Agent> agent) : agent_(std::move(agent)) {}
 
   // Keeps the outcome of `result`. The future is None once there is a value, or else the error.
-  Future keep(const IncomingCall& call, const Handling& handling, const Future& result);
+  Future keep(const std::shared_ptr<IncomingCall>& call, const Handling& handling,
+              const Future& result);
 
   // Throws after close(), as does hold().
   std::shared_ptr<OwnedValue> at(RRefId id);

@@ -110,7 +110,7 @@ RequestCallback make_request_callback(std::string worker_name, Services services
     const Handling handling = request.handling;
     const Future result = handling.on_value ? run_on_value(call, std::move(request), server)
                                             : run(call, request, *server);
-    return handling.keep_as ? owned->keep(*call, handling, result) : result;
+    return handling.keep_as ? owned->keep(call, handling, result) : result;
   };
 }
 

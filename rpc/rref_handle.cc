@@ -11,12 +11,6 @@ namespace {
 constexpr const char* kFetchService = "farcall.fetch";
 constexpr const char* kFailService = "farcall.fail";
 
-// Tells the time-out of the creating call from that of a fetch.
-Error as_creation_error(const Error& error) {
-  if (error.kind() != ErrorKind::kTimeout || error.cause()) return error;
-  return {error.kind(), fmt::format("RRef creation failed: {}", error.what())};
-}
-
 }  // namespace
 
 RRefHandle::~RRefHandle() {

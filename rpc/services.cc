@@ -4,9 +4,8 @@
 
 namespace farcall::detail {
 
-Future call_service(Agent& agent, int rank, const char* name, Arguments args, Duration timeout) {
-  Future answer = agent.call(rank, encode_request(builtin(name), args, {}),
-                             {.timeout = timeout, .housekeeping = true});
+Future call_service(Agent& agent, int rank, const char* name, Arguments args) {
+  Future answer = agent.call(rank, encode_request(builtin(name), args, {}), {.housekeeping = true});
   answer.state()->mark_read();
   return answer;
 }

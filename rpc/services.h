@@ -17,8 +17,7 @@ void add_service(Services& services, const char* name, F function) {
   services[name] = make_builtin(name, std::function(std::move(function)));
 }
 
-// Never blocks. The error of a peer that is gone may be left unread.
-Future call_service(Agent& agent, int rank, const char* name, Arguments args = {},
-                    Duration timeout = {});
+// Never blocks, and has no time-out. The error of a peer that is gone may be left unread.
+Future call_service(Agent& agent, int rank, const char* name, Arguments args = {});
 
 }  // namespace farcall::detail

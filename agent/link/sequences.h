@@ -24,9 +24,9 @@ class Sequences {
   std::optional<Item> ready(uint64_t sequence, uint64_t id, Item item) {
     const std::lock_guard lock(mutex_);
     std::list<Place>& line = lines_.at(sequence);
-    if (line.front().id == id) return item;
-    const auto is_its = [&](const Place& place) { return place.id == id; };
-    std::find_if(line.rbegin(), line.rend(), is_its)->item = std::move(item);
+    Place& place = *std::ranges::find(line.rbegin(), line.rend(), id, &Place::id);
+    if (&place == &line.front()) return item;
+    place.item = std::move(item);
     return std::nullopt;
   }
 

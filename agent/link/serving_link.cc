@@ -24,11 +24,16 @@ struct ServingLink::ServedCall : IncomingCall {
 
   // It is neither queued nor running, so it can end as soon as it is abandoned.
   std::atomic<bool> is_parked{false};
+
+  // It waits in its sequence. Whoever clears this has the request.
+  std::atomic<bool> is_in_line{false};
+
   std::atomic<bool> answered{false};
 };
 
 void ServingLink::on_announced(const Parcel& parcel) {
-  if (parcel.sequence != 0) sequences_.enlist(parcel.sequence, parcel.id);
+  if (parcel.type != ParcelType::kRequest || parcel.sequence == 0) return;
+  sequences_.enlist(parcel.sequence, parcel.id);
 }
 
 void ServingLink::on_parcel(Parcel parcel, Tasks& due) {
@@ -86,7 +91,11 @@ bool ServingLink::has_open_calls() {
 
 void ServingLink::start(CallPointer call, Tasks& due) {
   Executor* executor = (call->housekeeping ? context_->callbacks : context_->handlers).get();
-  if (call->sequence != 0 && !sequences_.ready(call->sequence, call->id, call)) return;
+  if (call->sequence != 0) {
+    call->is_in_line = true;
+    if (call->abandoned()) drop_if_in_line(*call);
+    if (!sequences_.ready(call->sequence, call->id, call)) return;
+  }
   due.push_back({executor, [self = shared_as<ServingLink>(), call = std::move(call)]() mutable {
                    self->serve_in_turn(std::move(call));
                  }});
@@ -105,11 +114,19 @@ void ServingLink::on_closed(const Error&) {
 void ServingLink::abandon(ServedCall& call) {
   call.abandon();
   if (call.is_parked) answer_unwanted(call);
+  drop_if_in_line(call);
+}
+
+// Or else one stuck actor could come to hold all the credit of its caller.
+void ServingLink::drop_if_in_line(ServedCall& call) {
+  if (!call.is_in_line.exchange(false)) return;
+  call.request = {};
+  answer_unwanted(call);
 }
 
 void ServingLink::serve_in_turn(CallPointer call) {
   while (call) {
-    serve(call);
+    if (call->sequence == 0 || call->is_in_line.exchange(false)) serve(call);
     call = call->sequence == 0 ? nullptr : sequences_.advance(call->sequence).value_or(nullptr);
   }
 }

@@ -31,6 +31,7 @@ class ServingLink final : public Link {
   void start(CallPointer call, Tasks& due);
   void set_parked(ServedCall& call);
   void abandon(ServedCall& call);
+  void drop_if_in_line(ServedCall& call);
   void serve_in_turn(CallPointer call);
   void serve(const CallPointer& call);
   Future run(const CallPointer& call);

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from farcall import _names, _unpicklable
-from farcall._core import TensorTable, name_of, resolve_name
+from farcall._core import RRef, TensorTable, name_of, resolve_name
 from farcall._errors import InvalidArgument
 from farcall._reduce_exception import reduce_exception
 from farcall._reduce_function import reduce_function, reduce_method
@@ -34,7 +34,7 @@ class Watched(NamedTuple):
 
 
 def dumps(thing: object, table: TensorTable | None) -> bytes:
-    """With no table, tensors stay inside the pickle."""
+    """With no table, tensors stay inside the pickle, and an RRef becomes its description."""
     file = io.BytesIO()
     pickler = _Pickler(file, table)
     try:
@@ -93,7 +93,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(thing, BaseException):
             return reduce_exception(thing)
         if self._table is None:
-            return NotImplemented
+            return (str, (repr(thing),)) if isinstance(thing, RRef) else NotImplemented
         reduced = _lift(thing, self._table)
         if self._link and _names.is_instance(thing, "torch", "Tensor") and thing.requires_grad:
             if reduced is NotImplemented:

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 
 from farcall._core import Future
-from farcall._errors import InvalidArgument
+from farcall._errors import InvalidArgument, RpcError
 
 _torch_collect_all = torch._C._collect_all
 
 
-def follow(theirs: "torch._C.Future[Any]") -> Future[Any]:
+def follow(theirs: Any) -> Future[Any]:
     """A future of ours that gets the outcome of `theirs`."""
     ours: Future[Any] = Future()
 
-    def pass_on(done: "torch._C.Future[Any]") -> None:
+    def pass_on(done: Any) -> None:
         with contextlib.suppress(InvalidArgument):  # Ours was cancelled.
             try:
                 result = done.wait()  # Unlike value(), this makes the current streams wait.
-            except Exception as error:
+            except BaseException as error:
                 ours.set_exception(error)
             else:
                 ours.set_result(result)
@@ -53,9 +53,11 @@ class _Collected(torch.futures.Future[list[Any]]):
         def arrive(done: Any) -> None:
             try:
                 done.wait()
-            except Exception as error:
+            except BaseException as error:
                 if next(outcomes) == 0:
-                    self.set_exception(error)  # type: ignore[arg-type]
+                    # torch takes nothing but an Exception.
+                    failure: Any = error if isinstance(error, Exception) else RpcError(repr(error))
+                    self.set_exception(failure)
                     self._settled.set_result(None)
             else:
                 if next(arrivals) == len(futures):

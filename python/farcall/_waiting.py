@@ -1,12 +1,16 @@
 """Waiting for several futures, which may be ours or torch's."""
 
 import contextlib
+import weakref
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from farcall import _core
+from farcall import _core, _names
 
 _AnyFuture = TypeVar("_AnyFuture")
+
+# Following a future of torch's adds a callback to it, and wait_any() is called in loops.
+_followers: weakref.WeakKeyDictionary[object, _core.Future[Any]] = weakref.WeakKeyDictionary()
 
 
 def wait_all(futures: Iterable[Any]) -> list[Any]:
@@ -31,7 +35,13 @@ def wait_any(futures: Iterable[_AnyFuture], timeout: float | None = None) -> _An
 
 
 def _as_ours(future: object) -> _core.Future[Any]:
-    ours = _core.as_future(getattr(future, "_native", future))  # As farcall.compat's have.
-    if ours is None:
+    native = getattr(future, "_native", future)  # As farcall.compat's have.
+    if isinstance(native, _core.Future):
+        return native
+    if not _names.is_instance(future, "torch._C", "Future"):
         raise TypeError(f"expected a future of farcall's or torch's, but got {future!r}")
-    return ours
+    if future not in _followers:
+        from farcall._torch_futures import follow
+
+        _followers[future] = follow(future)
+    return _followers[future]

@@ -46,8 +46,8 @@ bool is_being_imported(nb::handle module) {
 
 const Torch* meet(nb::object module) {
   static ImportedFunction extend_collect_all("farcall._torch_futures", "extend_collect_all");
-  the_torch = new Torch{std::move(module)};
-  extend_collect_all();
+  extend_collect_all();  // First, since other threads take the_torch to mean that it is done.
+  if (the_torch == nullptr) the_torch = new Torch{std::move(module)};
   return the_torch;
 }
 

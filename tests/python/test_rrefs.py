@@ -199,6 +199,12 @@ def test_a_constructors_error_reaches_every_holder_with_its_traceback():
 
 
 @in_worker0
+def test_an_exception_that_holds_an_rref_keeps_its_class():
+    with pytest.raises(KeyError, match="RRef owned by 'worker0'"):
+        rpc.rpc_sync("worker1", fetch_kept, (rpc.RRef(1),))
+
+
+@in_worker0
 def test_the_time_out_of_a_creating_call_that_never_ran_reaches_every_holder():
     with paused("worker1"):
         rref = rpc.remote("worker1", echo, (1,), timeout=0.01)

@@ -52,6 +52,20 @@ def test_our_functions_take_futures_of_torchs():
     assert rpc.wait_any([rpc.Future(), theirs]) is theirs
 
 
+def test_waiting_again_for_a_future_of_torchs_leaves_nothing_on_it():
+    class Counting(torch.futures.Future):
+        callbacks = 0
+
+        def add_done_callback(self, callback):
+            self.callbacks += 1
+            super().add_done_callback(callback)
+
+    pending, done = Counting(), rpc.Future()
+    done.set_result(1)
+    assert all(rpc.wait_any([pending, done]) is done for _ in range(10))
+    assert pending.callbacks == 1
+
+
 @in_worker0
 def test_torchs_functions_take_futures_of_ours():
     mixed = [rpc.rpc_async("worker1", echo, (1,)), answer_by_torch(2), rpc.Future()]
@@ -70,6 +84,9 @@ def test_collect_all_fails_at_the_first_error():
     futures = [rpc.Future(), rpc.rpc_async("worker1", throw, (KeyError("why"),))]
     with pytest.raises(KeyError, match="why"):
         torch.futures.wait_all(futures)
+    futures[0].set_exception(SystemExit())
+    with pytest.raises(rpc.RpcError, match="SystemExit"):
+        torch.futures.wait_all(futures[:1])
 
 
 def test_torch_may_be_imported_after_init_rpc_and_handlers_that_wait_free_their_thread(tmp_path):

@@ -53,6 +53,21 @@ TEST_P(GatheringTest, TimeOutNamesWhoIsMissingToAllWhoWait) {
   EXPECT_THAT(numbers(worker(2).all_gather(2)), ElementsAre(0, 1, 2));
 }
 
+TEST_P(GatheringTest, TimeOutOfAnyMemberFailsItForAllSoThatTheyCanTryAgain) {
+  for (const bool leader_is_early : {false, true}) {
+    std::future<List> leader;
+    if (leader_is_early) leader = gather_on(0, 0);
+    EXPECT_THAT([&] { worker(1).barrier({.timeout = 50ms}); }, throws_error(ErrorKind::kTimeout));
+    if (!leader_is_early) leader = gather_on(0, 0);
+    EXPECT_THAT([&] { leader.get(); }, throws_error(ErrorKind::kTimeout, "worker 'w1' timed out"));
+    EXPECT_THAT([&] { worker(2).barrier(); }, throws_error(ErrorKind::kTimeout, "'w1'"));
+
+    leader = gather_on(0, 10);
+    auto second = gather_on(1, 11);
+    EXPECT_THAT(numbers(worker(2).all_gather(12)), ElementsAre(10, 11, 12));
+  }
+}
+
 TEST_P(GatheringTest, DeathEndsItWhileAnotherMemberIsStillMissing) {
   auto leader = gather_on(0, {}, {.timeout = Duration::zero()});
   worker(2).shutdown({.graceful = false});

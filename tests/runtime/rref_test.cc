@@ -122,6 +122,56 @@ TEST_P(RRefTest, CallsGivenUpBehindAStuckActorDoNotPileUp) {
   EXPECT_TRUE(eventually([&] { return client().owned_values() == 0; }));
 }
 
+TEST_P(RRefTest, CallsGivenUpBehindABlockedActorGiveBackTheirCredit) {
+  const RRef actor = client().remote("w1", echo(), {0}, {.max_concurrency = 1});
+  actor.to_here();
+  const Future blocked = actor.rpc_async(define([gate = gate_](int) { gate->pass(); }));
+  for (int i = 0; i < 9000; ++i) actor.rpc_async(echo(), {}, {.timeout = kPatience}).cancel();
+  EXPECT_EQ(client().rpc_sync("w1", echo(), {1}, {.timeout = kPatience}).as_int(), 1);
+  gate_->open();
+  EXPECT_EQ(actor.rpc_sync(echo()).as_int(), 0);
+}
+
+TEST_P(RRefTest, ActorKeepsTheTurnOfARemoteCallThatWasGivenUp) {
+  const RRef actor = client().remote("w1", echo(), {0}, {.max_concurrency = 1});
+  actor.to_here();
+  const Promise unfinished;
+  const RRef result = actor.remote(define([gate = gate_, unfinished](int) {
+    gate->pass();
+    return unfinished.future();
+  }));
+  ASSERT_TRUE(eventually([&] { return gate_->arrived() == 1; }));
+  result.created().cancel();
+  client().rpc_sync("w1", echo(), {0});
+  gate_->open();
+  const Future next = actor.rpc_async(echo());
+  EXPECT_FALSE(next.wait_for(50ms));
+  unfinished.set_value({});
+  next.wait();
+}
+
+TEST_P(RRefTest, ValueThatIsMadeAfterItsTimeOutIsNeverUsed) {
+  client().rpc_sync("w1", echo(), {0});
+  const Promise value;
+  const RRef late =
+      client().remote("w1", define([value] { return value.future(); }), {}, {.timeout = 20ms});
+  ASSERT_TRUE(late.created().error());
+  client().rpc_sync("w1", echo(), {0});
+  value.set_value(7);
+  EXPECT_THAT([&] { late.rpc_sync(echo()); }, throws_error(ErrorKind::kTimeout, "RRef creation"));
+}
+
+TEST_P(RRefTest, SenderThatShutsDownReleasesNothingThatItHasLent) {
+  const Promise received;
+  const Target keep = define([received](const Value& rref) { received.set_value(rref); });
+  std::optional<RRef> sent = client().remote("w1", echo(), {7});
+  client().rpc_sync("w1", keep, {*sent});
+  sent.reset();
+  client().shutdown({.graceful = false});
+  EXPECT_EQ(as_rref(received.future().wait()).rpc_sync(echo(), {}, {.timeout = kPatience}).as_int(),
+            7);
+}
+
 TEST_P(RRefTest, OnlyItsHolderSendsAHandle) {
   const RRef own = client().make_rref(1);
   EXPECT_THAT([&] { server().rpc_async("w0", echo(), {own}); },
