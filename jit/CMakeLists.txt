@@ -8,7 +8,7 @@ farcall_add_part(jit
     source_error.cc token_reader.cc
     # From a graph to machine code.
     c_compiler.cc c_generator.cc child_process.cc compile_job.cc compiler.cc digest.cc fusion.cc
-    memory_file.cc target.cc
+    kernel_cache.cc memory_file.cc target.cc whole_file.cc
     # Running it.
     fused_executable.cc interpreter.cc library.cc progression.cc script_function.cc stage_check.cc
     variants.cc

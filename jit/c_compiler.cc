@@ -45,13 +45,18 @@ std::string printable(std::string text) {
 
 }  // namespace
 
+std::vector<std::string> build_flags(const Target& target) {
+  std::vector<std::string> flags(kFlags.begin(), kFlags.end());
+  for (std::string& flag : compiler_flags(target)) flags.push_back(std::move(flag));
+  return flags;
+}
+
 std::string build_library(std::string_view c_source, const Target& target, Duration timeout) {
   const MemoryFile source(c_source);
   const MemoryFile messages;
   const MemoryFile output;
   std::vector<std::string> command = compiler_command();
-  command.insert(command.end(), kFlags.begin(), kFlags.end());
-  for (std::string& flag : compiler_flags(target)) command.push_back(std::move(flag));
+  for (std::string& flag : build_flags(target)) command.push_back(std::move(flag));
   command.insert(command.end(), {"-lm", "-o", fmt::format("/proc/self/fd/{}", output.fd())});
 
   std::optional<bool> succeeded;

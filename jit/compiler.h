@@ -1,6 +1,7 @@
 #pragma once
 
 #include "farcall/core/future.h"
+#include "farcall/jit/kernel_cache.h"
 
 namespace farcall::detail::jit {
 
@@ -12,6 +13,9 @@ class Compiler {
   // A future of Bytes, which is cancelled if they are no longer wanted. Called from background
   // threads, several at once, and never from a script's caller, so it may be slow. It may throw.
   virtual Future compile(Bytes job) = 0;
+
+  // Where its answers are kept between runs, if anywhere. Called from a script's caller.
+  virtual std::optional<KernelCache> cache() { return std::nullopt; }
 };
 
 // Serves every script function from now on, in forked children too, and must never be destroyed.
@@ -25,5 +29,11 @@ Compiler* current_compiler();
 // malformed or meant for another kind of machine, or if that compiler fails or takes too long.
 // Usable from any thread.
 Bytes run_compile_job(const Bytes& job);
+
+// The same, unless `cache` has the answer, or gets it from another process that is compiling it.
+Bytes run_compile_job_once(const Bytes& job, const KernelCache& cache);
+
+// A digest of all that the answer depends on, the code generator included. Throws as the above.
+std::string fingerprint(const Bytes& job);
 
 }  // namespace farcall::detail::jit

@@ -41,9 +41,10 @@ void Progression::request(Compiler& compiler) {
   publish_pending();  // A fork may have cut settle() short.
   for (int stage = 1; stage < kStageCount; ++stage) {
     if (!pending_request(stage)) continue;
-    ++jobs_sent_;
     per_process<Background>().senders->post(
-        [self = shared_from_this(), stage, &compiler] { self->send(stage, compiler); });
+        [self = shared_from_this(), stage, &compiler, cache = compiler.cache()] {
+          if (!cache || !self->take_from_cache(stage, *cache)) self->send(stage, compiler, cache);
+        });
   }
 }
 
@@ -63,11 +64,29 @@ std::shared_ptr<const StageRequest> Progression::pending_request(int stage) cons
   return slots_[stage].request;
 }
 
-void Progression::send(int stage, Compiler& compiler) {
+bool Progression::take_from_cache(int stage, const KernelCache& cache) {
+  const auto request = pending_request(stage);
+  const std::optional<Bytes> answer = request ? cache.find(request->job) : std::nullopt;
+  if (!answer) return false;
+  std::unique_ptr<const Executable> executable;
+  try {
+    executable = request->finish(request->job, *answer);
+  } catch (const std::exception& error) {
+    log_debug(fmt::format("script '{}' drops a cached kernel: {}", name_, error.what()));
+    cache.forget(request->job);
+    return false;
+  }
+  ++cache_hits_;
+  settle(stage, std::move(executable));
+  return true;
+}
+
+void Progression::send(int stage, Compiler& compiler, const std::optional<KernelCache>& cache) {
   std::optional<Future> answer;
   try {
     const auto request = pending_request(stage);
     if (!request) return;
+    ++jobs_sent_;
     answer = compiler.compile(request->job);
   } catch (...) {
     answer = Future::failed(current_error());
@@ -80,18 +99,23 @@ void Progression::send(int stage, Compiler& compiler) {
   lock.unlock();
   if (!wanted) answer->cancel();
   // Whoever completes the future may be a link's reader, which must not stop to load a library.
-  answer->add_callback([self = shared_from_this(), stage](const Future& done) {
-    per_process<Background>().finishers->post([self, stage, done] { self->receive(stage, done); });
+  answer->add_callback([self = shared_from_this(), stage, cache](const Future& done) {
+    per_process<Background>().finishers->post([=] { self->receive(stage, done, cache); });
   });
 }
 
-void Progression::receive(int stage, const Future& answer) {
+void Progression::receive(int stage, const Future& answer,
+                          const std::optional<KernelCache>& cache) {
   std::optional<Error> error = answer.error();
   std::unique_ptr<const Executable> executable;
   try {
     const auto request = pending_request(stage);
     if (!request) return;
     if (!error) executable = request->finish(request->job, answer.value().as_bytes());
+    // A compile worker on this host has kept it already.
+    if (executable && cache && !cache->find(request->job)) {
+      cache->keep(request->job, answer.value().as_bytes());
+    }
   } catch (...) {
     error = current_error();
   }

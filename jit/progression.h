@@ -39,14 +39,16 @@ class Progression : public std::enable_shared_from_this<Progression> {
   // Takes no lock.
   Best best() const;
 
-  // Has background threads send the pending requests, unless this process has done so already.
-  // Never waits for the compiler, which must outlive those threads.
+  // Has background threads send the pending requests that the compiler's cache cannot answer,
+  // unless this process has done so already. Never waits for the compiler, which must outlive those
+  // threads.
   void request(Compiler& compiler);
 
   // False if a request is still pending at the deadline.
   bool wait(Deadline deadline) const;
 
   int jobs_sent() const { return jobs_sent_; }
+  int cache_hits() const { return cache_hits_; }
   int jobs_failed() const { return jobs_failed_; }
 
  private:
@@ -57,8 +59,9 @@ class Progression : public std::enable_shared_from_this<Progression> {
   };
 
   std::shared_ptr<const StageRequest> pending_request(int stage) const;
-  void send(int stage, Compiler& compiler);
-  void receive(int stage, const Future& answer);
+  bool take_from_cache(int stage, const KernelCache& cache);
+  void send(int stage, Compiler& compiler, const std::optional<KernelCache>& cache);
+  void receive(int stage, const Future& answer, const std::optional<KernelCache>& cache);
   void settle(int stage, std::unique_ptr<const Executable> executable);
   void fail(int stage, const Error& error);
   void publish_pending();
@@ -69,6 +72,7 @@ class Progression : public std::enable_shared_from_this<Progression> {
   std::atomic<uint32_t> pending_;
   std::atomic<int64_t> requested_in_{-1};  // A fork generation.
   std::atomic<int> jobs_sent_{0};
+  std::atomic<int> cache_hits_{0};
   std::atomic<int> jobs_failed_{0};
 };
 

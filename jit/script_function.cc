@@ -108,6 +108,7 @@ ScriptStats ScriptFunction::stats() const {
   for (const Variant& variant : state_->variants.all()) {
     ++stats.variants;
     stats.compile_jobs += variant.progression->jobs_sent();
+    stats.cache_hits += variant.progression->cache_hits();
     stats.failed_jobs += variant.progression->jobs_failed();
   }
   return stats;

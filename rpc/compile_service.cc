@@ -1,23 +1,54 @@
 #include "farcall/rpc/compile_service.h"
 
-#include "farcall/jit/compiler.h"
-#include "farcall/rpc/builtin.h"
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "farcall/core/log.h"
+#include "farcall/jit/digest.h"
+#include "farcall/rpc/compile_queue.h"
 
 namespace farcall::detail {
 namespace {
 
 constexpr const char* kCompileService = "farcall.compile";
 
-}  // namespace
-
-void define_compile_service() {
-  add_builtin(kCompileService, make_builtin(kCompileService, std::function(jit::run_compile_job)));
+// Asks the last of `ranks`, and on failure the others. With no time-out: jobs may queue for long,
+// and each one's compiler has its own.
+void ask(const std::shared_ptr<Agent>& agent, std::vector<int> ranks, const Value& job,
+         const Promise& answer) {
+  const int rank = ranks.back();
+  ranks.pop_back();
+  const Future call = call_service(*agent, rank, kCompileService, {job});
+  answer.future().add_callback([call](const Future&) { call.cancel(); });
+  call.add_callback([=](const Future& done) {
+    const std::optional<Error> error = done.error();
+    if (!error) {
+      answer.try_set_value(done.value());
+    } else if (ranks.empty() || error->kind() == ErrorKind::kCancelled) {
+      answer.try_set_error(*error);
+    } else {
+      log_debug(fmt::format("a compile job moves to another worker: {}", error->what()));
+      ask(agent, ranks, job, answer);
+    }
+  });
 }
 
-// With no time-out: jobs may queue for long, and each one's compiler has its own.
-Future compile_remotely(const Worker& worker, WorkerName compile_worker, Bytes job) {
-  return worker.rpc_async(compile_worker, builtin(kCompileService), {std::move(job)},
-                          {.timeout = Duration::zero()});
+}  // namespace
+
+void add_compile_service(Services& services) {
+  const auto queue = std::make_shared<CompileQueue>(jit::KernelCache::of_this_user());
+  add_service(services, kCompileService,
+              [queue](const Bytes& job) { return queue->submit(job, current_call()); });
+}
+
+Future compile_remotely(const std::shared_ptr<Agent>& agent, std::vector<int> ranks, Bytes job) {
+  // Each job has an order of its own, so the jobs of a dead worker spread over all the others.
+  const std::string name = jit::digest(job.data);
+  std::ranges::sort(ranks, {}, [&](int rank) { return jit::digest(name + std::to_string(rank)); });
+  const Promise answer;
+  ask(agent, std::move(ranks), std::move(job), answer);
+  return answer.future();
 }
 
 }  // namespace farcall::detail

@@ -1,14 +1,17 @@
 #pragma once
 
-#include "farcall/rpc/worker.h"
+#include "farcall/rpc/services.h"
 
-// Compiling as a remote call.
+// Compiling as a remote call. Every worker offers it, and none holds up a shutdown for it.
 namespace farcall::detail {
 
-// Makes this process a compile worker. Call it once.
-void define_compile_service();
+// Jobs run on threads of low priority, which leave the handlers' to the program. All who ask for
+// one job share one compile. It reads the environment.
+void add_compile_service(Services& services);
 
-// A future of the Bytes that jit::run_compile_job() returns on `compile_worker`.
-Future compile_remotely(const Worker& worker, WorkerName compile_worker, Bytes job);
+// A future of the Bytes that jit::run_compile_job() returns on one of the workers with these ranks.
+// Everybody who has the same job and ranks asks the same worker, and then the same next one if that
+// fails or dies.
+Future compile_remotely(const std::shared_ptr<Agent>& agent, std::vector<int> ranks, Bytes job);
 
 }  // namespace farcall::detail

@@ -7,6 +7,7 @@
 #include "farcall/core/blocking.h"
 #include "farcall/core/future_state.h"
 #include "farcall/core/layout.h"
+#include "farcall/rpc/compile_service.h"
 #include "farcall/rpc/request_callback.h"
 #include "farcall/rpc/rref_handle.h"
 
@@ -63,6 +64,7 @@ const WorkerInfo& WorkerState::member(int rank) const {
 void WorkerState::start() {
   Services services;
   group_shutdown_.add_services(services);
+  add_compile_service(services);
   gatherings_->add_services(services);
   loans_->add_services(services);
   RRefHandle::add_services(services, *this);

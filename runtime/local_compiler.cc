@@ -11,19 +11,19 @@
 #include <array>
 #include <csignal>
 #include <filesystem>
-#include <thread>
+#include <mutex>
 
 #include "farcall/agent/agents.h"
 #include "farcall/core/process.h"
 #include "farcall/core/spawn.h"
 #include "farcall/rpc/compile_service.h"
+#include "farcall/rpc/worker.h"
 
 namespace farcall::detail {
 namespace {
 
 constexpr const char* kName = "farcall-compile-worker";
 constexpr int kNiceness = 10;
-constexpr unsigned kMaxParallelJobs = 4;
 
 // Found when the library is loaded, before the program can have changed its folder.
 const std::string& program_path() {
@@ -37,6 +37,8 @@ const std::string& program_path() {
   return *path;
 }
 
+[[maybe_unused]] const std::string& kFoundAtLoad = program_path();
+
 // A running compile worker. Dropping this ends it.
 class Child {
  public:
@@ -46,8 +48,8 @@ class Child {
       throw errno_error("making a socket for the compile worker");
     }
     const Fd far_end(ends[1]);
-    worker_ =
-        std::make_unique<Worker>(join_pair(Fd(ends[0]), PairEnd::kCaller, kName, 1), Duration());
+    agent_ = join_pair(Fd(ends[0]), PairEnd::kCaller, kName, 1);
+    worker_ = std::make_unique<Worker>(agent_, Duration());
     worker_->start();
     const Fd nowhere(open("/dev/null", O_WRONLY | O_CLOEXEC));
     pid_ = spawn({program_path()}, {{far_end.get(), STDIN_FILENO}, {nowhere.get(), STDOUT_FILENO}});
@@ -60,7 +62,9 @@ class Child {
   }
 
   bool is_running() { return !has_ended(WNOHANG); }
-  Future compile(Bytes job) const { return compile_remotely(*worker_, kName, std::move(job)); }
+  Future compile(Bytes job) const {
+    return compile_remotely(agent_, {worker_->info(kName).id}, std::move(job));
+  }
 
  private:
   bool has_ended(int wait_flags) {
@@ -68,6 +72,7 @@ class Child {
     return pid_ == 0;
   }
 
+  std::shared_ptr<Agent> agent_;
   std::unique_ptr<Worker> worker_;
   pid_t pid_ = 0;
 };
@@ -78,27 +83,17 @@ struct CurrentChild {
   std::shared_ptr<Child> child;
 };
 
-class LocalCompiler final : public jit::Compiler {
- public:
-  LocalCompiler() { program_path(); }
-
-  Future compile(Bytes job) override {
-    auto& current = per_process<CurrentChild>();
-    std::unique_lock lock(current.mutex);
-    if (!current.child || !current.child->is_running()) current.child = std::make_shared<Child>();
-    const std::shared_ptr<Child> child = current.child;
-    lock.unlock();
-    Future compiled = child->compile(std::move(job));
-    compiled.add_callback([child](const Future&) {});
-    return compiled;
-  }
-};
-
 }  // namespace
 
-jit::Compiler& local_compiler() {
-  static auto* compiler = new LocalCompiler;
-  return *compiler;
+Future compile_locally(Bytes job) {
+  auto& current = per_process<CurrentChild>();
+  std::unique_lock lock(current.mutex);
+  if (!current.child || !current.child->is_running()) current.child = std::make_shared<Child>();
+  const std::shared_ptr<Child> child = current.child;
+  lock.unlock();
+  Future compiled = child->compile(std::move(job));
+  compiled.add_callback([child](const Future&) {});
+  return compiled;
 }
 
 void retire_local_compiler() {
@@ -110,10 +105,7 @@ void retire_local_compiler() {
 
 void serve_parent_as_compile_worker() {
   setpriority(PRIO_PROCESS, 0, std::max(kNiceness, getpriority(PRIO_PROCESS, 0)));
-  define_compile_service();
-  const auto jobs = std::clamp(std::thread::hardware_concurrency() / 2, 1U, kMaxParallelJobs);
-  Worker worker(join_pair(Fd(fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)), PairEnd::kServer, kName,
-                          static_cast<int>(jobs)),
+  Worker worker(join_pair(Fd(fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)), PairEnd::kServer, kName, 1),
                 Duration());
   worker.start();
 

@@ -1,13 +1,13 @@
 #pragma once
 
-#include "farcall/jit/compiler.h"
+#include "farcall/core/future.h"
 
 // The default compile worker: a child process of low priority, started for the first job and
 // reached by RPC over a socket pair. It ends when that closes, so it cannot outlive its parent.
 namespace farcall::detail {
 
 // Usable from any thread. A forked child gets a compile worker of its own.
-jit::Compiler& local_compiler();
+Future compile_locally(Bytes job);
 
 // Ends the child once it has no jobs, without waiting for that. A later job starts another.
 void retire_local_compiler();

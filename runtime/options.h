@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "farcall/core/device_map.h"
 #include "farcall/core/time.h"
@@ -25,6 +26,9 @@ struct Options {
 
   // By the peer's name. With no entry for its device, a tensor lands on the peer's current one.
   std::map<std::string, DeviceMap> device_maps;
+
+  // For init_rpc(): the members that compile this process's scripts. If none, a child process does.
+  std::vector<std::string> compile_workers;
 
   // If false, peers on this host are reached by TCP too.
   bool shared_memory = true;

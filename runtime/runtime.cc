@@ -7,6 +7,7 @@
 #include "farcall/cuda/cuda_backend.h"
 #include "farcall/runtime/group_settings.h"
 #include "farcall/runtime/local_compiler.h"
+#include "farcall/runtime/process_compiler.h"
 
 namespace farcall {
 namespace {
@@ -15,7 +16,7 @@ namespace {
 // until it is used.
 [[maybe_unused]] const bool kWired = [] {
   detail::set_device_backend(detail::cuda_backend());
-  detail::jit::set_compiler(detail::local_compiler());
+  detail::jit::set_compiler(detail::process_compiler());
   return true;
 }();
 
@@ -28,12 +29,22 @@ struct ProcessWorker {
 // Plain, so that a forked child inherits it.
 std::atomic<int64_t> generation_with_worker{-1};
 
-std::shared_ptr<Worker> join(const std::string& name, const Options& options) {
-  return std::make_shared<Worker>(detail::join_group(detail::group_settings(name, options)),
-                                  options.rpc_timeout);
+std::shared_ptr<detail::Agent> join(const std::string& name, const Options& options) {
+  return detail::join_group(detail::group_settings(name, options));
+}
+
+std::vector<int> compile_worker_ranks(const Worker& worker, const Options& options) {
+  std::vector<int> ranks;
+  try {
+    for (const std::string& name : options.compile_workers) ranks.push_back(worker.info(name).id);
+  } catch (const Error& error) {
+    throw Error(error.kind(), std::string("compile_workers names an ") + error.what());
+  }
+  return ranks;
 }
 
 void set_process_worker(std::shared_ptr<Worker> worker) {
+  if (!worker) detail::set_compile_workers(nullptr, {});
   auto& process = detail::per_process<ProcessWorker>();
   const std::lock_guard lock(process.mutex);
   generation_with_worker = worker ? int64_t{detail::fork_generation()} : -1;
@@ -44,7 +55,11 @@ void set_process_worker(std::shared_ptr<Worker> worker) {
 }  // namespace
 
 std::shared_ptr<Worker> start_worker(const std::string& name, const Options& options) {
-  std::shared_ptr<Worker> worker = join(name, options);
+  if (!options.compile_workers.empty()) {
+    throw Error(ErrorKind::kInvalidArgument,
+                "scripts belong to the whole process, so only init_rpc() takes compile_workers");
+  }
+  auto worker = std::make_shared<Worker>(join(name, options), options.rpc_timeout);
   worker->start();
   return worker;
 }
@@ -59,7 +74,9 @@ void init_rpc(const std::string& name, const Options& options) {
     }
   }
   try {
-    const std::shared_ptr<Worker> worker = join(name, options);
+    const std::shared_ptr<detail::Agent> agent = join(name, options);
+    const auto worker = std::make_shared<Worker>(agent, options.rpc_timeout);
+    detail::set_compile_workers(agent, compile_worker_ranks(*worker, options));
     set_process_worker(worker);  // First, since the very first handler may ask for it.
     worker->start();
   } catch (...) {

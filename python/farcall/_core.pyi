@@ -119,6 +119,7 @@ def join(
     rpc_timeout: float,
     num_worker_threads: int,
     device_maps: dict[str, dict[int, int]],
+    compile_workers: list[str],
     shared_memory: bool,
     multi_lane: bool | None,
 ) -> None: ...

@@ -28,6 +28,7 @@ class Options:
         init_method: str = "env://",
         device_maps: Mapping[str, Mapping[Device, Device]] | None = None,
         devices: Iterable[Device] | None = None,
+        compile_workers: Iterable[str] | None = None,
         _transports: Iterable[str] | None = None,
         _channels: Iterable[str] | None = None,
     ) -> None:
@@ -38,6 +39,7 @@ class Options:
         for to, device_map in (device_maps or {}).items():
             self.set_device_map(to, device_map)
         self.set_devices(devices or ())
+        self.compile_workers = worker_names(compile_workers or ())
         self._transports = None if _transports is None else list(_transports)
         self._channels = None if _channels is None else list(_channels)
 
@@ -60,6 +62,14 @@ class Options:
     def set_devices(self, devices: Iterable[Device]) -> None:
         """Has no effect on calls, whose devices are found from their tensors."""
         self.devices = list(devices)
+
+
+def worker_names(names: Iterable[str]) -> list[str]:
+    """One name may stand for a list of one."""
+    listed = [names] if isinstance(names, str) else list(names)
+    if not all(isinstance(name, str) for name in listed):
+        raise TypeError(f"compile_workers must be the names of workers, but got {listed!r}")
+    return listed
 
 
 def device_index(device: Device) -> int:

@@ -18,12 +18,14 @@ Device to_device(int index) { return index < 0 ? Device::cpu() : Device::cuda(in
 
 void join(const std::string& name, std::optional<int> rank, std::optional<int> world_size,
           std::string init_method, double rpc_timeout, int num_worker_threads,
-          const std::map<std::string, std::map<int, int>>& device_maps, bool shared_memory,
+          const std::map<std::string, std::map<int, int>>& device_maps,
+          std::vector<std::string> compile_workers, bool shared_memory,
           std::optional<bool> multi_lane) {
   Options options{.rank = rank,
                   .world_size = world_size,
                   .init_method = std::move(init_method),
                   .num_worker_threads = num_worker_threads,
+                  .compile_workers = std::move(compile_workers),
                   .shared_memory = shared_memory,
                   .multi_lane = multi_lane};
   options.rpc_timeout = to_timeout(rpc_timeout).value_or(options.rpc_timeout);
@@ -116,7 +118,8 @@ void bind_group(nb::module_& module) {
   bind_worker_info(module);
   module.def("join", join, nb::arg("name"), nb::arg("rank").none(), nb::arg("world_size").none(),
              nb::arg("init_method"), nb::arg("rpc_timeout"), nb::arg("num_worker_threads"),
-             nb::arg("device_maps"), nb::arg("shared_memory"), nb::arg("multi_lane").none());
+             nb::arg("device_maps"), nb::arg("compile_workers"), nb::arg("shared_memory"),
+             nb::arg("multi_lane").none());
   module.def("leave", leave, nb::arg("graceful"), nb::arg("timeout"));
   module.def("get_worker_info", get_worker_info, nb::arg("worker_name") = nb::none(),
              "The WorkerInfo of a member, or of this worker.");

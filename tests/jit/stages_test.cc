@@ -99,6 +99,7 @@ TEST_F(Stages, APendingCompileKeepsNoArgumentAlive) {
   bool released = false;
   f->call({Tensor::wrap(&element, {1}, {1}, DType::kFloat32, {}, [&] { released = true; })}, {})
       .wait();
+  const auto pending = compiler.take();
   EXPECT_EQ(f->stats().compile_jobs, 1);
   EXPECT_TRUE(released);
 }

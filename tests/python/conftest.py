@@ -1,12 +1,28 @@
 """A test that uses the fixture `in_worker0` runs in that member of a group of three."""
 
 import inspect
+import os
+import tempfile
 
 import pytest
 
 import farcall as rpc
 from farcall.testing import Group
 from support import BUILTINS, PRELOAD, options_for
+
+
+def pytest_configure(config):
+    """Tests must neither find the user's kernels nor add to them."""
+    folder = tempfile.TemporaryDirectory(prefix="farcall-test-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["FARCALL_CACHE_DIR"] = folder.name
+
+
+@pytest.fixture(autouse=True)
+def empty_kernel_cache(monkeypatch):
+    with tempfile.TemporaryDirectory(prefix="farcall-test-") as folder:
+        monkeypatch.setenv("FARCALL_CACHE_DIR", folder)
+        yield
 
 
 @pytest.fixture(scope="session", params=["shm", "tcp"])

@@ -72,8 +72,7 @@ def test_only_a_def_with_source_can_be_a_script():
             rpc.script(function)
 
 
-def test_the_first_call_is_interpreted_and_a_later_one_compiled(tmp_path, monkeypatch):
-    monkeypatch.setenv("FARCALL_CACHE_DIR", str(tmp_path))
+def test_the_first_call_is_interpreted_and_a_later_one_compiled():
     scale, x = scaled_by(17), torch.rand(1 << 16)
     assert torch.equal(scale(x), x * 17)
     assert scale.stats()["stage"] == 0

@@ -23,9 +23,11 @@ std::vector<pid_t> children() {
 }
 
 // A function that this process has not seen, since equal ones share their kernels.
+// Each has a kernel of its own, which no cache has yet.
 Script new_script() {
   static int count = 0;
-  return Script("def f" + std::to_string(++count) + "(x):\n    return torch.relu(x * 2 - 3)\n");
+  return Script("def f(x):\n    return torch.clamp(x * 2 - 3, 0, " + std::to_string(3 + ++count) +
+                ")\n");
 }
 
 void expect_stage(const Script& script, int stage) {

@@ -2,8 +2,10 @@
 
 import importlib.util
 import os
+import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -32,10 +34,16 @@ def check_compiling() -> None:
     assert stats["stage"] >= 1 and stats["compile_jobs"] >= 1, stats
 
 
+def check_programs() -> None:
+    subprocess.run([Path(sys.prefix, "bin/farcall"), "--help"], check=True, capture_output=True)
+    assert Path(rpc.__file__).with_name("compat").joinpath("_startup/sitecustomize.py").exists()
+
+
 if __name__ == "__main__":
     assert rpc.__file__.startswith(sys.prefix), f"{rpc.__file__} is not the installed package"
     assert importlib.util.find_spec("torch") is None, "this environment has torch"
     check_calls()
+    check_programs()
     with tempfile.TemporaryDirectory() as empty_cache:
         os.environ["FARCALL_CACHE_DIR"] = empty_cache
         check_compiling()

@@ -1,0 +1,47 @@
+#include "farcall/runtime/process_compiler.h"
+
+#include <mutex>
+
+#include "farcall/core/process.h"
+#include "farcall/rpc/compile_service.h"
+#include "farcall/runtime/local_compiler.h"
+
+namespace farcall::detail {
+namespace {
+
+struct NamedWorkers {
+  std::mutex mutex;  // Guards all below.
+  std::shared_ptr<Agent> agent;
+  std::vector<int> ranks;
+};
+
+class ProcessCompiler final : public jit::Compiler {
+ public:
+  Future compile(Bytes job) override {
+    auto& named = per_process<NamedWorkers>();
+    std::unique_lock lock(named.mutex);
+    const std::shared_ptr<Agent> agent = named.agent;
+    std::vector<int> ranks = named.ranks;
+    lock.unlock();
+    if (ranks.empty()) return compile_locally(std::move(job));
+    return compile_remotely(agent, std::move(ranks), std::move(job));
+  }
+
+  std::optional<jit::KernelCache> cache() override { return jit::KernelCache::of_this_user(); }
+};
+
+}  // namespace
+
+jit::Compiler& process_compiler() {
+  static auto* compiler = new ProcessCompiler;
+  return *compiler;
+}
+
+void set_compile_workers(std::shared_ptr<Agent> agent, std::vector<int> ranks) {
+  auto& named = per_process<NamedWorkers>();
+  const std::lock_guard lock(named.mutex);
+  named.agent.swap(agent);
+  named.ranks = std::move(ranks);
+}
+
+}  // namespace farcall::detail

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "farcall/jit/compiler.h"
+#include "farcall/rpc/agent.h"
+
+// Who compiles this process's scripts: the members that init_rpc() was told of, or else the local
+// compile worker. Usable from any thread.
+namespace farcall::detail {
+
+jit::Compiler& process_compiler();
+
+// With no ranks, it is the local compile worker again, as it is in a forked child.
+void set_compile_workers(std::shared_ptr<Agent> agent, std::vector<int> ranks);
+
+}  // namespace farcall::detail

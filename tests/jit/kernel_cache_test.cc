@@ -1,0 +1,120 @@
+#include "farcall/jit/kernel_cache.h"
+
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+#include <future>
+
+#include "farcall/jit/compile_job.h"
+#include "farcall/jit/lowering.h"
+#include "tests/jit/helpers.h"
+
+namespace farcall::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kLibraryBytes = 1000;
+
+Bytes job_for(int factor, const Target& target = this_machine()) {
+  const Program program = lower({"def f(x): return x * " + std::to_string(factor)});
+  return encode_job({target, fuse(program.graph, {tensor_of({1})}).kernels});
+}
+
+Bytes answer_to(const Bytes& job) { return seal_answer(job, std::string(kLibraryBytes, 'x')); }
+
+class KernelCacheTest : public testing::Test {
+ protected:
+  void TearDown() override { fs::remove_all(folder_); }
+
+  fs::path entry(const Bytes& job) const { return folder_ / (fingerprint(job) + ".kernel"); }
+  void keep(const Bytes& job) const { cache_.keep(job, answer_to(job)); }
+
+  const fs::path folder_ = fs::path(std::getenv("FARCALL_CACHE_DIR")) / "of one test";
+  const KernelCache cache_{folder_, 3 * kLibraryBytes + 500};
+  const Bytes job_ = job_for(2);
+};
+
+TEST_F(KernelCacheTest, AnswersOnlyTheSameJobForTheSameMachine) {
+  EXPECT_FALSE(cache_.find(job_));
+  keep(job_);
+  EXPECT_EQ(KernelCache(folder_).find(job_), answer_to(job_));
+  EXPECT_FALSE(cache_.find(job_for(3)));
+  EXPECT_FALSE(cache_.find(job_for(2, {this_machine().architecture})));
+  cache_.forget(job_);
+  EXPECT_FALSE(cache_.find(job_));
+}
+
+TEST_F(KernelCacheTest, DamagedOrMisplacedEntryIsAMissAndIsReplaced) {
+  const std::string whole = answer_to(job_).data;
+  for (const std::string& damaged :
+       {std::string(), whole.substr(0, 500), "y" + whole.substr(1), answer_to(job_for(3)).data}) {
+    keep(job_);
+    EXPECT_TRUE(cache_.find(job_));
+    std::ofstream(entry(job_)) << damaged;
+    EXPECT_FALSE(cache_.find(job_));
+  }
+}
+
+TEST_F(KernelCacheTest, NothingThatOthersCanWriteIsUsed) {
+  keep(job_);
+  for (const fs::path& path : {folder_, entry(job_)}) {
+    for (const fs::perms right : {fs::perms::group_write, fs::perms::others_write}) {
+      fs::permissions(path, right, fs::perm_options::add);
+      EXPECT_FALSE(cache_.find(job_)) << path;
+      fs::permissions(path, right, fs::perm_options::remove);
+      EXPECT_TRUE(cache_.find(job_)) << path;
+    }
+  }
+}
+
+TEST_F(KernelCacheTest, NothingThatAnotherUserOwnsIsUsed) {
+  if (geteuid() != 0) GTEST_SKIP() << "only root can give a file away";
+  keep(job_);
+  for (const fs::path& path : {folder_, entry(job_)}) {
+    ASSERT_EQ(chown(path.c_str(), 12345, 0), 0);
+    EXPECT_FALSE(cache_.find(job_)) << path;
+    ASSERT_EQ(chown(path.c_str(), 0, 0), 0);
+  }
+}
+
+TEST_F(KernelCacheTest, EntryUsedLeastRecentlyMakesRoom) {
+  for (const int factor : {2, 3, 4}) {
+    keep(job_for(factor));
+    fs::last_write_time(entry(job_for(factor)),
+                        fs::file_time_type::clock::now() - std::chrono::hours(10 - factor));
+  }
+  std::ofstream(folder_ / "notes.txt") << std::string(10 * kLibraryBytes, 'x');
+  EXPECT_TRUE(cache_.find(job_for(2)));
+  keep(job_for(5));
+  for (const int factor : {2, 3, 4, 5}) {
+    EXPECT_EQ(cache_.find(job_for(factor)).has_value(), factor != 3) << factor;
+  }
+  EXPECT_TRUE(fs::exists(folder_ / "notes.txt"));
+}
+
+TEST_F(KernelCacheTest, WriteThatRunsOutOfRoomLeavesNothing) {
+  EXPECT_TRUE(passes_in_child([&] {
+    std::signal(SIGXFSZ, SIG_IGN);
+    const rlimit half{kLibraryBytes / 2, kLibraryBytes / 2};
+    setrlimit(RLIMIT_FSIZE, &half);
+    keep(job_);
+  }));
+  EXPECT_TRUE(fs::is_empty(folder_));
+}
+
+TEST_F(KernelCacheTest, LockHoldsUpOnlyItsOwnJobAndOnlyUntilTheDeadline) {
+  detail::Fd held = cache_.lock(job_, kNever);
+  auto second = std::async(std::launch::async, [&] { cache_.lock(job_, kNever); });
+  cache_.lock(job_for(3), kNever);
+  cache_.lock(job_, Clock::now());
+  EXPECT_EQ(second.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
+  held.reset();
+  second.get();
+}
+
+}  // namespace
+}  // namespace farcall::test
