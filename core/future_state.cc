@@ -94,6 +94,10 @@ bool FutureState::wait_until(Deadline deadline) {
   if (done()) return true;
   require_own_process();
   run_postponed_callbacks();  // One of them may be what completes this future.
+  if (const auto source = ThreadDuty::any() ? source_.lock() : nullptr) {
+    source->poll();  // Handing a duty over wakes a thread, and the outcome may be here already.
+    if (done()) return true;
+  }
   const BlockingScope blocking;
   while (true) {
     const Deadline pause = std::min(deadline, Clock::now() + kInterruptInterval);

@@ -3,6 +3,7 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
+#include <algorithm>
 #include <array>
 #include <thread>
 #include <utility>
@@ -21,10 +22,14 @@ constexpr microseconds kEventCheckInterval{40};
 // While others keep it busy, the leader lets go of a source that has been idle this long.
 constexpr microseconds kActiveTime{300};
 
-// Tasks are slow if fewer than this many of a batch finish between two of the watchdog's ticks.
-constexpr microseconds kTick{450};
-constexpr uint64_t kMinTasksPerTick = 8;
-constexpr int kIdleTicksUntilDormant = 5;
+// A batch of tasks may keep the leader from polling this long, or longer while each of them takes
+// less than kQuickTask.
+constexpr microseconds kMaxBatchTime{900};
+constexpr microseconds kQuickTask{56};
+
+// Each of the watchdog's ticks preempts somebody, so they are short only while something is late.
+constexpr microseconds kShortTick = kMaxBatchTime / 2;
+constexpr int kIdleTicksUntilDormant = 3;
 
 }  // namespace
 
@@ -133,7 +138,9 @@ void Reactor::lead() {
 
 // False if this thread is the leader no longer.
 bool Reactor::run_tasks() {
-  if (!tasks_.empty()) batch_.store(batch_.load() + 1, std::memory_order_relaxed);
+  if (tasks_.empty()) return true;
+  batch_turn_.store(turn_, std::memory_order_relaxed);
+  batch_start_.store(Clock::now(), std::memory_order_relaxed);
   while (!tasks_.empty()) {
     DueTask due = std::move(tasks_.front());
     tasks_.pop_front();
@@ -202,19 +209,27 @@ void Reactor::resign() {
 
 void Reactor::watch_over() {
   uint64_t earlier_turn = 0;
-  uint64_t earlier_batch = 0;
+  Deadline earlier_look{};
+  Duration tick = kShortTick;
   for (int idle_ticks = 0; !stopping_;) {
-    std::this_thread::sleep_for(kTick);
+    std::this_thread::sleep_for(tick);
     const uint64_t turn = turn_;
-    const uint64_t batch = batch_;
+    const Deadline batch_start = batch_start_;
+    const Deadline now = Clock::now();
     const bool in_task = turn % 2 == 1;
-    if (in_task && batch == earlier_batch && turn - earlier_turn < 2 * kMinTasksPerTick) {
-      depose(turn, true);
+    tick = hurried_.exchange(false) ? kShortTick : kMaxBatchTime;
+    if (in_task && now < batch_start + kMaxBatchTime) {
+      tick = std::min(tick, batch_start + kMaxBatchTime - now);
+    } else if (in_task) {
+      const auto finished =
+          static_cast<int>(turn - std::max<uint64_t>(earlier_turn, batch_turn_)) / 2;
+      if (finished * kQuickTask < now - std::max(earlier_look, batch_start)) depose(turn, true);
+      tick = kShortTick;
     }
     const bool busy = check_on_neglected() || in_task || turn != earlier_turn;
     idle_ticks = busy ? 0 : idle_ticks + 1;
     earlier_turn = turn;
-    earlier_batch = batch;
+    earlier_look = now;
     if (idle_ticks < kIdleTicksUntilDormant) continue;
 
     watchdog_dormant_ = 1;
@@ -222,6 +237,7 @@ void Reactor::watch_over() {
       futex_wait(watchdog_dormant_, 1, kNever);
     }
     watchdog_dormant_ = 0;
+    tick = kShortTick;
   }
   depose(turn_, true);  // If the leader is stuck in a task, its successor resigns for it.
   std::unique_lock lock(mutex_);

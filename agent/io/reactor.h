@@ -24,6 +24,9 @@ class Reactor : public std::enable_shared_from_this<Reactor> {
   // Its threads end soon, and nothing is polled for others any more.
   void stop();
 
+  // A neglected source may have something to write, so the watchdog is to look again soon.
+  void hurry() { hurried_.store(true, std::memory_order_relaxed); }
+
   // Whether this thread is the leader, with more tasks to run before it polls again.
   static bool has_more_tasks();
 
@@ -65,7 +68,12 @@ class Reactor : public std::enable_shared_from_this<Reactor> {
   // Counts up at the start and the end of each task, so it is odd during one. Whoever makes it even
   // decides who leads next.
   std::atomic<uint64_t> turn_{0};
-  std::atomic<uint64_t> batch_{0};  // Counts the polls that led to tasks.
+
+  // Of the tasks that the last poll led to.
+  std::atomic<uint64_t> batch_turn_{0};
+  std::atomic<Deadline> batch_start_{};
+
+  std::atomic<bool> hurried_{false};
   std::atomic<uint32_t> watchdog_dormant_{0};
   std::atomic<bool> has_adopted_{false};
   std::atomic<bool> asleep_{false};

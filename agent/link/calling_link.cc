@@ -87,7 +87,7 @@ void CallingLink::send_request(Parcel parcel, Deadline now) {
 
   // What is left over waits a moment for this thread, which will probably come to wait for the
   // reply.
-  std::ignore = send(std::move(parcel), burst > kMinBurstLength);
+  if (send(std::move(parcel), burst > kMinBurstLength)) context_->reactor->hurry();
   check_on_soon();
   if (burst % kBurstBatch != 0) return;
   poll();

@@ -53,25 +53,27 @@ class OutgoingCall {
   const RuntimeOnTorchStreams streams_;
 };
 
-// Where a call goes: to a worker, or through an RRef, whose value becomes its first argument.
+// Where one call goes: to a worker, or through an RRef, whose value becomes its first argument.
 class Callee {
  public:
   explicit Callee(nb::handle worker) : worker_(to_worker_name(worker)) {}
   explicit Callee(const PythonRRef& through) : worker_(through.rref.owner()), through_(&through) {}
 
-  nb::object rpc_sync(const Invocation& invocation) const {
+  nb::object rpc_sync(const Invocation& invocation) {
     const OutgoingCall call(request(invocation, Delivery::kReply), invocation.timeout);
     const Future reply =
         call.start([this](const auto&... what) { return wait_or_cancel(start(what...)); });
-    return ToPython(flavor_of(call))(value_on_torch_streams(reply));
+    nb::object result = ToPython(flavor_of(call))(value_on_torch_streams(reply));
+    return finish_ ? py::call(finish_, result) : result;
   }
 
-  PythonFuture rpc_async(const Invocation& invocation) const {
+  PythonFuture rpc_async(const Invocation& invocation) {
     const OutgoingCall call(request(invocation, Delivery::kReply), invocation.timeout);
-    return {call.start([this](const auto&... what) { return start(what...); }), flavor_of(call)};
+    return {call.start([this](const auto&... what) { return start(what...); }), flavor_of(call),
+            finish_};
   }
 
-  PythonRRef remote(const Invocation& invocation, std::optional<int> max_concurrency) const {
+  PythonRRef remote(const Invocation& invocation, std::optional<int> max_concurrency) {
     const OutgoingCall call(request(invocation, Delivery::kKeep), invocation.timeout,
                             max_concurrency);
     RRef kept = call.start([this](const auto&... what) {
@@ -96,7 +98,7 @@ class Callee {
                     : farcall::rpc_async(worker_, target, args, options);
   }
 
-  Request request(const Invocation& invocation, Delivery delivery) const {
+  Request request(const Invocation& invocation, Delivery delivery) {
     const auto& [function, args, kwargs, timeout] = invocation;
     const nb::object recorder = current_recorder();
     if (!recorder) return make_request(function, args, kwargs);
@@ -104,6 +106,7 @@ class Callee {
     const nb::object rewritten =
         call(recorder.attr("rewrite"), nb::cast(to), function, as_tuple(args), as_keywords(kwargs),
              nb::bool_(delivery == Delivery::kKeep), nb::bool_(through_ != nullptr));
+    if (!rewritten[3].is_none()) finish_ = rewritten[3];
     return make_request(rewritten[0], rewritten[1], rewritten[2]);
   }
 
@@ -113,6 +116,7 @@ class Callee {
 
   const WorkerName worker_;
   const PythonRRef* through_ = nullptr;
+  nb::object finish_;  // What the recorder has to do to the reply, if anything.
 };
 
 nb::object rpc_sync(nb::handle to, nb::handle function, nb::handle args, nb::handle kwargs,
@@ -132,7 +136,7 @@ PythonRRef remote(nb::handle to, nb::handle function, nb::handle args, nb::handl
 
 nb::object call_on_value(const nb::str& mode, const PythonRRef& rref, nb::handle function,
                          nb::handle args, nb::handle kwargs, double timeout) {
-  const Callee callee(rref);
+  Callee callee(rref);
   const Invocation invocation{function, args, kwargs, timeout};
   if (utf8(mode) == "rpc_sync") return callee.rpc_sync(invocation);
   if (utf8(mode) == "rpc_async") return nb::cast(callee.rpc_async(invocation));

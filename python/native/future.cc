@@ -38,8 +38,8 @@ PythonFuture::PythonFuture()
   torch_is_imported();
 }
 
-PythonFuture::PythonFuture(Future call, TensorFlavor flavor)
-    : future_(std::move(call)), flavor_(flavor), is_call_(true) {
+PythonFuture::PythonFuture(Future call, TensorFlavor flavor, nb::object finish)
+    : future_(std::move(call)), flavor_(flavor), is_call_(true), finish_(std::move(finish)) {
   torch_is_imported();
 }
 
@@ -69,6 +69,7 @@ nb::object PythonFuture::value() {
   const Value value = value_on_torch_streams(future_);
   if (!result_) {
     nb::object result = ToPython(flavor_)(value);
+    if (finish_) result = call(finish_, result);
     if (!result_) result_ = std::move(result);  // Another thread may have been quicker.
   } else if (!is_call_ && has_events(future_)) {
     keep_for_torch_streams(result_);

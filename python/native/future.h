@@ -16,8 +16,8 @@ class PythonFuture {
  public:
   PythonFuture();
 
-  // Tensors that C++ made take `flavor`.
-  PythonFuture(Future call, TensorFlavor flavor);
+  // Tensors that C++ made take `flavor`. `finish`, unless null, turns the reply into the result.
+  PythonFuture(Future call, TensorFlavor flavor, nb::object finish = {});
 
   // To wait on, and no more.
   const Future& runtime_future() const { return future_; }
@@ -53,6 +53,7 @@ class PythonFuture {
   Future future_;
   TensorFlavor flavor_ = TensorFlavor::kNative;
   bool is_call_;
+  nb::object finish_;
   nb::object result_;
   nb::object exception_;
   nb::object continuations_;  // A list, or null.

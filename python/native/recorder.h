@@ -3,8 +3,9 @@
 #include "farcall/python/objects.h"
 
 // The context variable farcall._core.call_recorder. While it holds an object, calls go through its
-// rewrite() and fetches through its fetch(), which is how farcall.autograd sees them. All of it
-// needs the GIL.
+// rewrite() and fetches through its fetch(), which is how farcall.autograd sees them. rewrite()
+// returns the function, args and kwargs to send, and None or a function that turns the reply into
+// the result. All of it needs the GIL.
 namespace farcall::detail::py {
 
 // Null if there is none.

@@ -70,15 +70,14 @@ def create() -> Context:
     return context
 
 
-def join(context_id: int) -> Context | None:
-    """This worker's part of the context, made if need be. None if the context is over."""
+def join(context_id: int) -> Context:
+    """This worker's part of the context, made if need be, and kept unless the context is over."""
     if context := _contexts.get(context_id):
         return context
-    rank = _core.get_worker_info().id
+    context = Context(context_id, _core.get_worker_info().id)
     with _lock:
-        if _is_over(context_id):
-            return None
-        return _contexts.setdefault(context_id, Context(context_id, rank))
+        context.is_over = _is_over(context_id)
+        return context if context.is_over else _contexts.setdefault(context_id, context)
 
 
 def find(context_id: int) -> Context:

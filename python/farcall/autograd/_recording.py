@@ -1,11 +1,11 @@
 """Carries a context along with calls, and links each tensor that needs a gradient to its copy.
 
 Links are made while a message is pickled and unpickled, so a tensor is found wherever it is. Plain
-arguments, which are sent with no pickle, are searched instead.
+arguments and results, which are sent with no pickle, are searched instead.
 """
 
 import contextlib
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Sequence
 from types import CoroutineType
 from typing import Any
 
@@ -17,7 +17,8 @@ from farcall._pickling import Watched
 from farcall._targets import Builtin
 from farcall.autograd import _contexts, _nodes
 
-_Call = tuple[Any, tuple[Any, ...], dict[str, Any] | None]
+_Call = tuple[Any, tuple[Any, ...], dict[str, Any] | None, Callable[[Any], Any] | None]
+_Links = Sequence[tuple[torch.Tensor, _nodes.Origin]]
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, _core.RRef})
 _CONTAINERS = (tuple, list, dict)
@@ -41,7 +42,7 @@ class Recorder:
         keeps: bool,
         on_value: bool,
     ) -> _Call:
-        unchanged = func, args, kwargs
+        unchanged = func, args, kwargs, None
         if not torch.is_grad_enabled() or self.context.is_over:
             return unchanged
         if isinstance(func, _core.Target):
@@ -50,15 +51,13 @@ class Recorder:
             func = _differentiable(func)
         if not callable(func) or not self.context.admit_callee(to.id):
             return unchanged
-        tensors: dict[int, torch.Tensor] = {}
         call: tuple[Any, ...]
-        if _is_plain((args, kwargs), tensors) and (name := _core.name_of(func)):
-            # Nothing needs pickling. A tensor that is twice in a message arrives as one.
-            links = [(tensor, self._send(tensor)) for tensor in tensors.values()]
+        name = _core.name_of(func)
+        if name and (links := self._link_if_plain((args, kwargs))) is not None:
             call = self.context.id, keeps, name, args, kwargs, links
         else:
             call = Watched((self.context.id, keeps, func, args, kwargs, ()), self._link)
-        return _serve_on_value if on_value else _serve, (call,), None
+        return _serve_on_value if on_value else _serve, (call,), None, _open_reply
 
     def fetch(self, rref: _core.RRef[Any], timeout: float) -> Any:
         if torch.is_grad_enabled():
@@ -75,12 +74,26 @@ class Recorder:
         if keeps:
             return result
         if (future := _core.as_future(result)) is not None:
-            return future.then(lambda done: Watched(done.value(), self._link))
-        return Watched(result, self._link)
+            return future.then(lambda done: self._reply(done.value()))
+        return self._reply(result)
 
     async def _answer_coroutine(self, handler: Coroutine[Any, Any, Any], keeps: bool) -> Any:
         _core.call_recorder.set(self)  # Only for this task.
         return self.answer(await handler, keeps)
+
+    def _reply(self, result: Any) -> tuple[Any, Any]:
+        if self.context.is_over:
+            return result, ()
+        if (links := self._link_if_plain((result,))) is not None:
+            return result, links
+        return Watched((result, ()), self._link)
+
+    def _link_if_plain(self, things: tuple[Any, ...]) -> _Links | None:
+        """The links to send beside `things`: a tensor that is twice in a message arrives as one."""
+        tensors: dict[int, torch.Tensor] = {}
+        if not _is_plain(things, tensors):
+            return None
+        return [(tensor, self._send(tensor)) for tensor in tensors.values()]
 
     def _link(self, tensor: torch.Tensor, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
         return _rebuild, (self._send(tensor), *reduced[:2]), *reduced[2:]
@@ -115,13 +128,14 @@ def close_context(context_id: int) -> None:
         _contexts.release(context_id)
 
 
-@contextlib.contextmanager
-def paused() -> Iterator[None]:
-    token = _core.call_recorder.set(None)
-    try:
-        yield
-    finally:
-        _core.call_recorder.reset(token)
+class paused:
+    """A `with` block whose calls are not recorded."""
+
+    def __enter__(self) -> None:
+        self._token = _core.call_recorder.set(None)
+
+    def __exit__(self, *_: object) -> None:
+        _core.call_recorder.reset(self._token)
 
 
 def _needs_gradient(thing: object) -> bool:
@@ -166,16 +180,20 @@ def _receive(tensor: torch.Tensor, origin: _nodes.Origin) -> torch.Tensor:
     return _nodes.apply(_nodes.Receive, _nodes.ANCHOR, [tensor.requires_grad_(False)], origin)
 
 
+def _open_reply(reply: tuple[Any, _Links]) -> Any:
+    result, links = reply
+    for tensor, origin in links:
+        _receive(tensor, origin)
+    return result
+
+
 def _serve(call: tuple[Any, ...], *value: Any) -> Any:
     context_id, keeps, func, args, kwargs, links = call
     if isinstance(func, str):
         func = _core.resolve_name(func)
     for tensor, origin in links:
         _receive(tensor, origin)
-    context = _contexts.join(context_id)
-    if context is None:
-        return func(*value, *args, **(kwargs or {}))
-    recorder = Recorder(context)
+    recorder = Recorder(_contexts.join(context_id))
     token = _core.call_recorder.set(recorder)
     try:
         result = func(*value, *args, **(kwargs or {}))
