@@ -10,6 +10,7 @@ from bench.sampling import Samples, repeat
 
 BATCH = 32
 LEARNING_RATE = 0.05
+WARM_UP_STEPS = 10  # With wide layers, malloc takes this long to settle, under either library.
 
 
 def make_layer(width: int, seed: int) -> torch.nn.Module:
@@ -46,6 +47,8 @@ def training_step(rpc: ModuleType, width: int, seconds: float) -> Samples:
         del loss
         return (perf_counter() - start) * 1e6
 
+    for _ in range(WARM_UP_STEPS):
+        measure()
     samples = repeat(measure, seconds)
     _check(losses, [rref.to_here() for rref in parameters], x, target)
     return samples

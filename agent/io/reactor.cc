@@ -122,6 +122,7 @@ void Reactor::forget(uint64_t key) {
 void Reactor::lead() {
   while (run_tasks()) {
     if (stopping_) return resign();
+    if (give_lead_back()) return;
     const Deadline now = Clock::now();
     if (has_adopted_) take_adopted(now);
     if (poll_active(now)) {
@@ -140,7 +141,8 @@ void Reactor::lead() {
 bool Reactor::run_tasks() {
   if (tasks_.empty()) return true;
   batch_turn_.store(turn_, std::memory_order_relaxed);
-  batch_start_.store(Clock::now(), std::memory_order_relaxed);
+  const Deadline start = Clock::now();
+  batch_start_.store(start, std::memory_order_relaxed);
   while (!tasks_.empty()) {
     DueTask due = std::move(tasks_.front());
     tasks_.pop_front();
@@ -149,7 +151,9 @@ bool Reactor::run_tasks() {
     turn_ = turn;
     wake_watchdog();
     due.executor->run_or_post(std::move(due.task));
-    if (!turn_.compare_exchange_strong(turn, turn + 1)) return false;
+    if (!turn_.compare_exchange_strong(turn, turn + 1)) {
+      return Clock::now() - start > kMaxBatchTime && take_lead_back();
+    }
   }
   return true;
 }
@@ -180,8 +184,8 @@ void Reactor::take_adopted(Deadline now) {
 void Reactor::take_events(bool sleep) {
   std::array<epoll_event, 64> events;
   if (sleep) asleep_ = true;
-  const int count =
-      epoll_wait(epoll_.get(), events.data(), events.size(), sleep && !has_adopted_ ? -1 : 0);
+  const int count = epoll_wait(epoll_.get(), events.data(), events.size(),
+                               sleep && !has_adopted_ && claim_ != Claim::kMade ? -1 : 0);
   if (sleep) asleep_ = false;
   const Deadline now = Clock::now();
   next_event_check_ = now + kEventCheckInterval;
@@ -200,6 +204,23 @@ void Reactor::take_events(bool sleep) {
 void Reactor::release_active() {
   for (const Active& each : active_) each.source->release();
   active_.clear();
+}
+
+// Slow handlers that come one after the other thus run on one thread. Each further thread would
+// need its own malloc arena, OpenMP team and BLAS buffers, and would fault them in.
+bool Reactor::take_lead_back() {
+  Claim claim = Claim::kNone;
+  if (turn_ % 2 == 1 || !claim_.compare_exchange_strong(claim, Claim::kMade)) return false;
+  if (asleep_) eventfd_write(wake_.get(), 1);
+  const Deadline deadline = Clock::now() + kShortTick;
+  while (claim_ == Claim::kMade && turn_ % 2 == 0 && Clock::now() < deadline)
+    std::this_thread::yield();
+  return claim_.exchange(Claim::kNone) == Claim::kGranted;
+}
+
+bool Reactor::give_lead_back() {
+  Claim made = Claim::kMade;
+  return claim_ == made && claim_.compare_exchange_strong(made, Claim::kGranted);
 }
 
 void Reactor::resign() {

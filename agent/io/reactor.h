@@ -13,8 +13,8 @@ namespace farcall::detail {
 // Polls the Pollables that nobody else holds, and runs their tasks on the thread that found them,
 // so that a call crosses no thread boundary. That thread is the leader, one of the executor's. When
 // a task waits on a future, or the watchdog finds tasks slow, another thread becomes the leader,
-// and the old one goes back to the executor after its task. Usable from any thread; make it with
-// std::make_shared.
+// and the old one goes back to the executor after its task, or after a slow one takes the lead
+// again. Usable from any thread; make it with std::make_shared.
 class Reactor : public std::enable_shared_from_this<Reactor> {
  public:
   explicit Reactor(std::shared_ptr<Executor> executor);
@@ -53,7 +53,11 @@ class Reactor : public std::enable_shared_from_this<Reactor> {
   void take_adopted(Deadline now);
   void take_events(bool sleep);
   void release_active();
+  bool give_lead_back();
   void resign();
+
+  // For a leader that was replaced during a slow task.
+  bool take_lead_back();
 
   // For the watchdog, except that a leader may also depose itself.
   void watch_over();
@@ -72,6 +76,9 @@ class Reactor : public std::enable_shared_from_this<Reactor> {
   // Of the tasks that the last poll led to.
   std::atomic<uint64_t> batch_turn_{0};
   std::atomic<Deadline> batch_start_{};
+
+  enum class Claim : uint8_t { kNone, kMade, kGranted };
+  std::atomic<Claim> claim_{Claim::kNone};  // To the lead, by take_lead_back().
 
   std::atomic<bool> hurried_{false};
   std::atomic<uint32_t> watchdog_dormant_{0};

@@ -144,8 +144,8 @@ def _create(
     module = module_cls(*args, **kwargs)
     if not isinstance(module, torch.nn.Module):
         raise InvalidArgument(
-            "Expect `module_cls(*args, **kwargs)` returns an instance of <class nn.Module>, and "
-            f"not a {type(module).__qualname__}. For other objects, use farcall.remote()."
+            "module_cls must make a torch.nn.Module, but "
+            f"made a {type(module).__qualname__}. For other objects, use farcall.remote()."
         )
     return module.to(device)
 

@@ -12,6 +12,10 @@ int main(int argc, char** argv) {
   define_builtin("error_of", [](const std::string& name, const List& args) {
     return std::string(rpc_async(current_call().caller(), python(name), args).error()->what());
   });
+  define_builtin("call_through", [](const RRef& rref, const std::string& name, const List& args) {
+    return rref.remote(python(name), args);
+  });
+  define_builtin("gather", [](const Value& own) { return all_gather(own); });
   init_rpc("cpp", {.rank = 1,
                    .world_size = 2,
                    .init_method = argv[1],

@@ -24,7 +24,7 @@ def test_an_unknown_or_finished_context_is_refused():
         pass
     for use in (lambda i: autograd.backward(i, [leaf(1)]), autograd.get_gradients, optimizer.step):
         for context_id in (finished, 10**9):
-            with pytest.raises(rpc.RpcError, match=f"context with id: {context_id} .* `with`"):
+            with pytest.raises(rpc.RpcError, match=f"context {context_id} is unknown.* `with`"):
                 use(context_id)
         with pytest.raises(TypeError, match="given by the id"):
             use(autograd.context())

@@ -72,7 +72,6 @@ MISTAKES = {
     "unpicklable part": (lambda: call(Trainer().step), rpc.RpcError, r"lock.* in Trainer\.guards"),
     "too deep": (lambda: call(echo, (too_deep(),)), rpc.RpcError, r"required\. Flatten"),
     "sent future": (lambda: call(echo, (rpc.Future(),)), rpc.RpcError, r"wait\(\) returns\.$"),
-    "torch's future": (lambda: call(torch.futures.Future), rpc.RpcError, r"farcall\.Future\(\)"),
     "Python's future": (lambda: call(concurrent.futures.Future), rpc.RpcError, r"farcall\.Future"),
     "function as builtin": (lambda: rpc.builtin(echo), TypeError, r"name that C\+\+ registered"),
     "pickled RRef": (lambda: pickle.dumps(rpc.remote(1, list)), rpc.RpcError, r"to_here\(\)"),

@@ -52,6 +52,20 @@ def test_cpp_calls_python_by_name():
     assert torch.equal(call_back("torch:Tensor.neg", torch.ones(2)), -torch.ones(2))
 
 
+def test_cpp_holds_python_objects_by_rref():
+    numbers = rpc.RRef([1, 2, 2])
+    count = rpc.rpc_sync("cpp", rpc.builtin("call_through"), (numbers, "builtins:list.count", [2]))
+    assert count.is_owner() and count.local_value() == 2
+    holder = rpc.remote("cpp", rpc.builtin("echo"), ({"inside": numbers},))
+    assert holder.to_here()["inside"].local_value() is numbers.local_value()
+
+
+def test_cpp_takes_part_in_a_gathering():
+    theirs = rpc.rpc_async("cpp", rpc.builtin("gather"), ("from C++",))
+    assert rpc.all_gather({1}) == {"python": {1}, "cpp": "from C++"}
+    assert theirs.wait() == [{1}, "from C++"]
+
+
 def test_an_exception_passes_through_cpp_as_itself():
     with pytest.raises(ZeroDivisionError):
         call_back("operator:truediv", 1, 0)

@@ -71,7 +71,7 @@ def _backward_from_rref(rref: _core.RRef[Any], context_id: int, retain_graph: bo
     if not rref.is_owner():
         if context_id < 0:
             raise InvalidArgument(
-                "User RRefs require 'dist_autograd_ctx_id' to be specified, since the value is on "
+                "backward() needs a context, since this RRef's value is on "
                 f"worker '{rref.owner_name()}'. Pass the id that farcall.autograd.context() gave."
             )
         _contexts.find(context_id).admit_callee(rref.owner().id)
@@ -81,7 +81,7 @@ def _backward_from_rref(rref: _core.RRef[Any], context_id: int, retain_graph: bo
     root = rref.local_value()
     if not isinstance(root, torch.Tensor):
         raise InvalidArgument(
-            "RRef should contain a tensor for .backward(), but this one holds a "
+            "backward() starts from a tensor, but this RRef holds a "
             f"{type(root).__qualname__}. Call it on the RRef of the loss."
         )
     if context_id < 0:

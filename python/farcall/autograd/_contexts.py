@@ -87,7 +87,7 @@ def find(context_id: int) -> Context:
         return context
     name = _core.get_worker_info().name
     raise InvalidArgument(
-        f"Could not find autograd context with id: {context_id} on worker '{name}'. A context "
+        f"autograd context {context_id} is unknown on worker '{name}'. A context "
         "lasts as long as its `with` block, on the workers that its calls have reached."
     )
 

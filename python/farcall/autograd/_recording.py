@@ -113,7 +113,7 @@ def current() -> _contexts.Context | None:
 def open_context() -> _contexts.Context:
     if outer := current():
         raise InvalidArgument(
-            f"Already have an autograd context id for this thread: {outer.id}. Contexts do not "
+            f"this thread is in autograd context {outer.id} already. Contexts do not "
             "nest, and a handler is inside that of its caller. Use that one, or leave it first."
         )
     context = _contexts.create()

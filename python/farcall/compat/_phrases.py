@@ -29,6 +29,13 @@ _BY_PATTERN = {
     r"an RRef can be pickled": "Can not pickle rref in python pickler:",
     r"unknown worker": "could not find destination:",
     r"ranks \d+ and \d+ both have the name": "A worker's name is not unique:",
+    r"autograd context (\S+) is unknown": r"Could not find autograd context with id: \1:",
+    r"this thread is in autograd context": "Already have an autograd context id for this thread:",
+    r"backward\(\) needs a context": "User RRefs require 'dist_autograd_ctx_id' to be specified:",
+    r"backward\(\) starts from a tensor": "RRef should contain a tensor for .backward():",
+    r"module_cls must make": (
+        "Expect `module_cls(*args, **kwargs)` returns an instance of <class nn.Module>,"
+    ),
 }
 
 
@@ -39,7 +46,7 @@ def add_to_errors() -> None:
 def _init_with_phrase(self: RpcError, *args: object) -> None:
     if len(args) == 1 and isinstance(text := args[0], str):
         for pattern, phrase in _BY_PATTERN.items():
-            if re.match(pattern, text):
-                args = (f"{phrase} {text}",)
+            if found := re.match(pattern, text):
+                args = (f"{found.expand(phrase)} {text}",)
                 break
     RuntimeError.__init__(self, *args)
