@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from farcall._core import RRef
+from farcall._errors import InvalidArgument
 from farcall.autograd import _contexts
 from farcall.autograd._gradients import InGrad, Turn
 
@@ -28,6 +29,7 @@ class Shard:
 
     @staticmethod
     def create(
+        siblings: list[RRef["Shard"]],
         groups: list[Group],
         optimizer_class: Callable[..., Any],
         args: tuple[Any, ...],
@@ -37,6 +39,9 @@ class Shard:
         for group in groups:
             group["params"] = [rref.local_value() for rref in group["params"]]
         parameters = [parameter for group in groups for parameter in group["params"]]
+        taken = {id(each) for sibling in siblings for each in sibling.local_value()._parameters}
+        if not taken.isdisjoint(map(id, parameters)):
+            raise InvalidArgument("a parameter of the new group is in this optimizer already")
         is_plain = len(groups) == 1 and not settings_of(groups[0])
         optimizer = optimizer_class(parameters if is_plain else groups, *args, **kwargs)
         # A class with only a constructor and step() will do.

@@ -23,6 +23,8 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
             bare = tensor.detach()
         args = (bare, cls, tensor.requires_grad)
         return _with_class, args, tensor.__getstate__(), None, None, _set_state
+    if tensor._is_zerotensor():  # As some derivatives are. It has no memory.
+        return _same, (torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device),)
     if tensor.is_conj() or tensor.is_neg():
         return _same, (tensor.resolve_conj().resolve_neg(),)
     if tensor.is_mkldnn:

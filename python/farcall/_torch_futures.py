@@ -1,6 +1,7 @@
 """Between torch's futures and ours. Imported only once torch is."""
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -48,16 +49,16 @@ class _Collected(torch.futures.Future[list[Any]]):
     def __init__(self, futures: list[Any]) -> None:
         super().__init__()
         self._settled: Future[None] = Future()
-        arrivals, outcomes = itertools.count(1), itertools.count()
+        self._failure: BaseException | None = None
+        arrivals, failures = itertools.count(1), itertools.count()
 
         def arrive(done: Any) -> None:
             try:
                 done.wait()
             except BaseException as error:
-                if next(outcomes) == 0:
-                    # torch takes nothing but an Exception.
-                    failure: Any = error if isinstance(error, Exception) else RpcError(repr(error))
-                    self.set_exception(failure)
+                if next(failures) == 0:
+                    self._failure = error
+                    self.set_exception(_without_frames(error))
                     self._settled.set_result(None)
             else:
                 if next(arrivals) == len(futures):
@@ -70,4 +71,17 @@ class _Collected(torch.futures.Future[list[Any]]):
     def wait(self) -> list[Any]:
         if not self.done():
             self._settled.wait()  # Unlike torch's wait, this frees a handler's thread.
-        return super().wait()
+        return self.value()
+
+    def value(self) -> list[Any]:
+        if self._failure is not None:
+            raise self._failure
+        return super().value()
+
+
+def _without_frames(error: BaseException) -> Any:
+    """For torch to keep. The collector cannot see into its futures, so frames would stay."""
+    with contextlib.suppress(Exception):
+        if isinstance(error, Exception):  # torch takes nothing else.
+            return copy.copy(error)
+    return RpcError(repr(error))

@@ -15,6 +15,8 @@ from farcall.autograd._gradients import Turn
 
 __all__ = ["RemoteModule"]
 
+_ALL_VERSIONS = "remote_versions"
+
 
 def _refused(name: str, instead: str) -> Callable[..., NoReturn]:
     def refuse(*_: Any, **__: Any) -> NoReturn:
@@ -90,9 +92,12 @@ class RemoteModule(torch.nn.Module):
     # state_dict() and load_state_dict() of an enclosing module come through these two.
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        state, versions = self._call("rpc_sync", _save, prefix)
-        destination.update(state)
-        getattr(destination, "_metadata", {}).update(versions)
+        state, versions = self._call("rpc_sync", _save)
+        destination.update({prefix + key: value for key, value in state.items()})
+        if (metadata := getattr(destination, "_metadata", None)) is not None:
+            metadata.update({(prefix + key).rstrip("."): each for key, each in versions.items()})
+            # When it is loaded, a module is shown no entry but its own.
+            metadata[prefix[:-1]] = versions.get("", {}) | {_ALL_VERSIONS: versions}
 
     def _load_from_state_dict(
         self,
@@ -104,7 +109,10 @@ class RemoteModule(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        own = {key[len(prefix) :]: state_dict[key] for key in state_dict if key.startswith(prefix)}
+        own: Any = OrderedDict(
+            (key[len(prefix) :], state_dict[key]) for key in state_dict if key.startswith(prefix)
+        )
+        own._metadata = local_metadata.get(_ALL_VERSIONS, {"": dict(local_metadata)})
         assign = local_metadata.get("assign_to_params_buffers", False)
         missing, unexpected = self.load_state_dict(own, strict=False, assign=assign)
         missing_keys += [prefix + key for key in missing]
@@ -169,9 +177,9 @@ def _train(module: torch.nn.Module, mode: bool) -> None:
     module.train(mode)
 
 
-def _save(module: torch.nn.Module, prefix: str) -> tuple[OrderedDict[str, Any], Any]:
+def _save(module: torch.nn.Module) -> tuple[OrderedDict[str, Any], Any]:
     with Turn(module.parameters()):
-        state = module.state_dict(prefix=prefix)
+        state = module.state_dict()
         return copy_to_cpu(OrderedDict(state)), getattr(state, "_metadata", {})
 
 

@@ -142,7 +142,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
         with _recording.paused():
             made = _waiting.wait_all(
                 [
-                    _core.rpc_async(owner, Shard.create, (list(share.values()), *self._recipe))
+                    _core.rpc_async(
+                        owner,
+                        Shard.create,
+                        (self._shards_on(owner), list(share.values()), *self._recipe),
+                    )
                     for owner, share in shares.items()
                 ]
             )
@@ -155,6 +159,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         for group in groups:
             group |= self.defaults | group  # An empty group has no shard to fill it in.
         self._sent_settings += deepcopy([settings_of(group) for group in groups])
+
+    def _shards_on(self, owner: int) -> list[_core.RRef[Shard]]:
+        return [part.shard for part in self._parts if part.shard.owner().id == owner]
 
     def _changed_settings(self) -> list[Group]:
         """Only these are sent, since an optimizer may keep counts of its own in its groups."""

@@ -5,6 +5,7 @@
 
 #include "farcall/python/bindings.h"
 #include "farcall/python/gil.h"
+#include "farcall/python/recorder.h"
 #include "farcall/python/streams.h"
 #include "farcall/python/to_python.h"
 #include "farcall/python/to_value.h"
@@ -55,7 +56,8 @@ nb::dict gather(nb::handle object, nb::handle workers, double timeout) {
   const WorkerNames named(workers.is_none() ? nb::cast(get_worker_infos()) : workers);
   if (named.names.empty()) throw Error(ErrorKind::kInvalidArgument, "the list of workers is empty");
   const GatherOptions options{named.names, to_timeout(timeout)};
-  const Value own = to_value(object);
+  const nb::object recorder = current_recorder();
+  const Value own = to_value(recorder ? call(recorder.attr("check_gathered"), object) : object);
   const RuntimeOnTorchStreams streams(true);  // The others' values may be on any device.
   const std::shared_ptr<Worker> worker = current_worker();
   const List values = without_gil([&] { return worker->all_gather(own, options); });

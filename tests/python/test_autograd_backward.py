@@ -195,3 +195,18 @@ def test_random_graphs_have_the_gradients_of_one_process():
             autograd.backward(context_id, [result.sum() for result in results])
             actual = [gradient_of(rref, context_id) for rref in [*map(rpc.RRef, inputs), *weights]]
         torch.testing.assert_close(actual, [each.grad for each in expected], msg=f"seed {seed}")
+
+
+def test_a_gradient_that_torch_knows_to_be_zero_travels():
+    x = leaf(1, -2)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [rpc.rpc_sync("worker1", torch.mul, (x, 2)).sgn().sum()])
+        assert_equal(autograd.get_gradients(context_id)[x], 0, 0)
+
+
+def test_all_gather_refuses_to_cut_a_gradient():
+    with autograd.context():
+        assert rpc.all_gather({1}, ["worker0"]) == {"worker0": {1}}
+        for value in (leaf(1), torch.nn.Linear(1, 1)):
+            with pytest.raises(rpc.RpcError, match=r"all_gather\(\) has no derivative"):
+                rpc.all_gather(value, ["worker0"])

@@ -192,7 +192,7 @@ def test_a_remote_module_refuses_bad_input():
             RemoteModule(remote_device, torch.nn.Tanh)
     with pytest.raises(ValueError, match="nobody"):
         RemoteModule("nobody/cpu", torch.nn.Tanh)
-    with pytest.raises(ValueError, match="not a dict"):
+    with pytest.raises(ValueError, match="made a dict"):
         RemoteModule("worker1", dict)()
     with pytest.raises(RuntimeError, match="negative dimension") as raised:
         RemoteModule("worker1", torch.nn.Linear, (-1, 1))()
@@ -207,3 +207,23 @@ def test_a_remote_module_refuses_bad_input():
     for loader, key in ((module, "bias"), (torch.nn.Sequential(module), "0.bias")):
         with pytest.raises(RuntimeError, match=f'Missing.*"{key}"'):
             loader.load_state_dict({})
+
+
+def test_a_parameter_cannot_be_added_twice():
+    module = RemoteModule("worker1", torch.nn.Linear, (1, 1))
+    optimizer = DistributedOptimizer(torch.optim.SGD, module.remote_parameters(), lr=1)
+    with pytest.raises(ValueError, match="in this optimizer already"):
+        optimizer.add_param_group({"params": module.remote_parameters()})
+    assert len(optimizer.param_groups) == 1
+
+
+def test_an_enclosed_remote_module_is_told_the_versions_of_its_checkpoint():
+    def make():
+        return torch.nn.Sequential(torch.nn.BatchNorm1d(1))
+
+    enclosing = torch.nn.Sequential(RemoteModule("worker1", make))
+    state = enclosing.state_dict()
+    torch.nn.Sequential(make()).load_state_dict(state)
+    del state["0.0.num_batches_tracked"]  # Which only a checkpoint of an older version may lack.
+    with pytest.raises(RuntimeError, match=r"Missing.*num_batches_tracked"):
+        enclosing.load_state_dict(state)

@@ -1,10 +1,14 @@
 """torch's futures and ours, mixed in both directions."""
 
+import contextlib
+import gc
+import weakref
+
 import pytest
 import torch
 
 import farcall as rpc
-from support import echo, output_of, throw
+from support import echo, output_of, throw, wait_until
 
 in_worker0 = pytest.mark.usefixtures("in_worker0")
 
@@ -85,8 +89,21 @@ def test_collect_all_fails_at_the_first_error():
     with pytest.raises(KeyError, match="why"):
         torch.futures.wait_all(futures)
     futures[0].set_exception(SystemExit())
-    with pytest.raises(rpc.RpcError, match="SystemExit"):
+    with pytest.raises(SystemExit):
         torch.futures.wait_all(futures[:1])
+
+
+@in_worker0
+def test_a_failed_wait_all_keeps_none_of_its_callers_frames():
+    def fail_holding(activation):
+        torch.futures.wait_all([rpc.rpc_async("worker1", throw, (KeyError("why"),))])
+
+    activation = torch.ones(1)
+    watch = weakref.ref(activation)
+    with contextlib.suppress(KeyError):
+        fail_holding(activation)
+    del activation
+    wait_until(lambda: gc.collect() >= 0 and watch() is None)
 
 
 def test_torch_may_be_imported_after_init_rpc_and_handlers_that_wait_free_their_thread(tmp_path):

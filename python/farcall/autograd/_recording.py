@@ -7,7 +7,7 @@ arguments and results, which are sent with no pickle, are searched instead.
 import contextlib
 from collections.abc import Callable, Coroutine, Sequence
 from types import CoroutineType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -66,6 +66,13 @@ class Recorder:
                 return _core.rpc_sync(rref.owner(), _value_of, (rref,), None, timeout)
         with paused():
             return rref.to_here(timeout)
+
+    def check_gathered(self, value: Any) -> Any:
+        """What all_gather() sends in place of `value`."""
+        tensors: dict[int, torch.Tensor] = {}
+        if not torch.is_grad_enabled() or (_is_plain((value,), tensors) and not tensors):
+            return value
+        return Watched(value, _refuse_link)
 
     def answer(self, result: Any, keeps: bool) -> Any:
         """What a handler returns in place of `result`."""
@@ -167,6 +174,13 @@ def _is_plain(thing: Any, needing_gradients: dict[int, torch.Tensor], depth: int
                 return False
         return True
     return False
+
+
+def _refuse_link(*_: object) -> NoReturn:
+    raise InvalidArgument(
+        "all_gather() has no derivative, but a tensor needs a gradient. Pass its detach(), or an "
+        "RRef of it"
+    )
 
 
 def _rebuild(origin: _nodes.Origin, make: Callable[..., Any], args: tuple[Any, ...]) -> Any:
