@@ -37,7 +37,7 @@ const std::string& program_path() {
   return *path;
 }
 
-[[maybe_unused]] const std::string& kFoundAtLoad = program_path();
+[[maybe_unused]] const bool kFoundAtLoad = !program_path().empty();
 
 // A running compile worker. Dropping this ends it.
 class Child {
