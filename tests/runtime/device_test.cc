@@ -69,28 +69,26 @@ TEST_P(DeviceTest, ReplyWaitsForAStreamThatTheHandlerChose) {
               ElementsAre(1, 2, 3));
 }
 
-// Enqueues a kernel that sets the first element of `state` to ten times itself plus that of
-// `digit`.
-void append_digit(const Tensor& state, const Tensor& digit) {
-  simulated_device().launch(
-      current_stream(state.device()),
-      [to = state.data<int32_t>(), from = digit.data<int32_t>()] { *to = 10 * *to + *from; });
+// Enqueues a kernel that writes one more digit after the first element of `state`.
+void append_digit(const Tensor& state, int digit) {
+  simulated_device().launch(current_stream(state.device()),
+                            [to = state.data<int32_t>(), digit] { *to = 10 * *to + digit; });
 }
 
 TEST_P(DeviceTest, AwaitedCallsOnOneRRefAreOrderedThoughTheyReturnNothing) {
   start(2);
-  const RRef state = client().remote("w1", echo(), {device_tensor<int32_t>({1})});
-  const Target as_argument = define([](const RRef& rref, const Tensor& digit) {
+  const RRef state = client().remote("w1", define([] { return device_tensor<int32_t>({1}); }));
+  const Target on_default_stream = define(append_digit);
+  const Target on_new_stream = define([this](const RRef& rref, int digit) {
+    const StreamGuard own(side_stream());
     append_digit(rref.local_value().as_tensor(), digit);
   });
-  const Target on_default_stream = define([](const Tensor& value) { append_digit(value, value); });
-  state.rpc_sync(on_default_stream);
-  state.rpc_sync(define(append_digit), {device_tensor<int32_t>({2})});
-  client().rpc_sync("w1", as_argument, {state, device_tensor<int32_t>({3})});
-  state.rpc_sync(on_default_stream);
-  state.rpc_sync(define(append_digit), {device_tensor<int32_t>({4})});
-  const StreamGuard consumer(side_stream());
-  EXPECT_THAT(read<int32_t>(state.to_here().as_tensor()), ElementsAre(123'534));
+  state.rpc_sync(on_default_stream, {2});
+  client().rpc_sync("w1", on_new_stream, {state, 3});
+  client().rpc_sync("w1", on_new_stream, {state, 4});
+  state.rpc_sync(on_default_stream, {5});
+  client().rpc_sync("w1", on_new_stream, {state, 6});
+  EXPECT_THAT(read<int32_t>(state.to_here().as_tensor()), ElementsAre(123'456));
 }
 
 TEST_P(DeviceTest, ActorCallWaitsBehindOneThatIsBeingStaged) {
@@ -117,14 +115,15 @@ TEST_P(DeviceTest, ActorsNextCallWaitsUntilTheReplyHasLeftTheDevice) {
   const RRef actor =
       client().remote("w1", echo(), {device_tensor<int32_t>({1})}, {.max_concurrency = 1});
   const Target step = define([](const Tensor& state) {
-    append_digit(state, state);
+    append_digit(state, 1);
+    simulated_device().advance(current_stream(state.device()));
     return state;
   });
   const List states =
       wait_all({actor.rpc_async(step), actor.rpc_async(step), actor.rpc_async(step)});
   EXPECT_THAT(read<int32_t>(states[0].as_tensor()), ElementsAre(11));
-  EXPECT_THAT(read<int32_t>(states[1].as_tensor()), ElementsAre(121));
-  EXPECT_THAT(read<int32_t>(states[2].as_tensor()), ElementsAre(1331));
+  EXPECT_THAT(read<int32_t>(states[1].as_tensor()), ElementsAre(111));
+  EXPECT_THAT(read<int32_t>(states[2].as_tensor()), ElementsAre(1111));
 }
 
 TEST_P(DeviceTest, CallbacksAndNestedCallsKeepTheOrder) {

@@ -57,6 +57,25 @@ TEST_P(RRefTest, HandleDroppedBeforeTheValueIsMadeLeavesNothing) {
   EXPECT_TRUE(eventually([&] { return server().owned_values() == 0; }));
 }
 
+TEST_P(RRefTest, ValueThatIsMadeAfterItsReleaseIsNotKept) {
+  const Promise freed;
+  std::optional<RRef> late =
+      client().remote("w1", define([gate = gate_, freed] {
+                        static float element = 0;
+                        gate->pass();
+                        return Tensor::wrap(&element, {}, {}, DType::kFloat32, {},
+                                            [freed] { freed.set_value({}); });
+                      }));
+  ASSERT_TRUE(eventually([&] { return gate_->arrived() == 1; }));
+  late->created().cancel();
+  late.reset();
+  client().remote("w1", echo(), {0}).to_here();  // Its release comes after the other.
+  ASSERT_TRUE(eventually([&] { return server().owned_values() == 0; }));
+  gate_->open();
+  EXPECT_TRUE(freed.future().wait_for(kPatience));
+  EXPECT_EQ(server().owned_values(), 0);
+}
+
 TEST_P(RRefTest, HandleOutlivesBothWorkers) {
   const RRef kept = client().remote("w1", echo(), {1});
   EXPECT_EQ(kept.to_here().as_int(), 1);
