@@ -1,45 +1,76 @@
 #include "farcall/core/spawn.h"
 
-#include <spawn.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <csignal>
+#include <cstddef>
+#include <tuple>
 
 #include "farcall/core/error.h"
 
 namespace farcall::detail {
+namespace {
 
-pid_t spawn(const std::vector<std::string>& command, const std::vector<PassedFile>& files) {
+constexpr size_t kChildStackBytes = size_t{256} << 10;
+
+struct Launch {
   std::vector<char*> words;
-  words.reserve(command.size() + 1);
-  for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
-  words.push_back(nullptr);
+  const std::vector<PassedFile>& files;
+  int lifeline;
+  int error = 0;
+};
 
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
+// Runs in the child, on the parent's memory and with every signal blocked, so it only makes system
+// calls. posix_spawn would do, but for the lifeline: if the parent tied it, it could die first.
+int become_program(void* argument) {
+  Launch& launch = *static_cast<Launch*>(argument);
+  for (int number = 1; number < NSIG; ++number) std::ignore = std::signal(number, SIG_DFL);
+  bool ready = setpgid(0, 0) == 0;
+  if (launch.lifeline >= 0) {
+    ready = ready && fcntl(launch.lifeline, F_SETOWN, -getpid()) == 0 &&
+            fcntl(launch.lifeline, F_SETSIG, SIGTERM) == 0 &&
+            fcntl(launch.lifeline, F_SETFL, O_ASYNC) == 0;
+  }
   int highest = STDERR_FILENO;
-  for (const PassedFile& file : files) {
-    posix_spawn_file_actions_adddup2(&actions, file.ours, file.theirs);
+  for (const PassedFile& file : launch.files) {
+    ready = ready && dup2(file.ours, file.theirs) >= 0 && fcntl(file.theirs, F_SETFD, 0) == 0;
     highest = std::max(highest, file.theirs);
   }
-  posix_spawn_file_actions_addclosefrom_np(&actions, highest + 1);
+  if (ready) {
+    closefrom(highest + 1);
+    sigset_t none;
+    sigemptyset(&none);
+    pthread_sigmask(SIG_SETMASK, &none, nullptr);
+    execvp(launch.words[0], launch.words.data());
+  }
+  launch.error = errno;
+  _exit(1);
+}
 
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  sigset_t signals;
-  sigemptyset(&signals);
-  posix_spawnattr_setsigmask(&attributes, &signals);
-  sigfillset(&signals);
-  posix_spawnattr_setsigdefault(&attributes, &signals);
-  posix_spawnattr_setflags(&attributes,
-                           POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+}  // namespace
 
-  pid_t child = 0;
-  const int error = posix_spawnp(&child, words[0], &actions, &attributes, words.data(), environ);
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&actions);
+pid_t spawn(const std::vector<std::string>& command, const std::vector<PassedFile>& files,
+            int lifeline) {
+  Launch launch{{}, files, lifeline};
+  launch.words.reserve(command.size() + 1);
+  for (const std::string& word : command) launch.words.push_back(const_cast<char*>(word.c_str()));
+  launch.words.push_back(nullptr);
+  std::vector<std::max_align_t> stack(kChildStackBytes / sizeof(std::max_align_t));
+
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  const pid_t child =
+      clone(become_program, stack.data() + stack.size(), CLONE_VM | CLONE_VFORK | SIGCHLD, &launch);
+  const int error = child < 0 ? errno : launch.error;
+  if (child > 0 && error != 0) waitpid(child, nullptr, 0);
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
   errno = error;
   if (error != 0) throw errno_error("starting '" + command[0] + "'");
   return child;

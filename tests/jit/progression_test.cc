@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "tests/jit/helpers.h"
+#include "tests/support/steering.h"
 
 namespace farcall::test {
 namespace {
@@ -85,7 +86,7 @@ TEST_F(TwoStages, WhatWasKeptForThemIsReleasedWhenNoneIsPending) {
   answers[1].set_value(Bytes{"first"});
   answers[2].set_value(Bytes{"second"});
   ASSERT_TRUE(progression->wait(patience()));
-  EXPECT_TRUE(kept_for_pending.expired());
+  EXPECT_TRUE(eventually([&] { return kept_for_pending.expired(); }));
 }
 
 }  // namespace

@@ -161,6 +161,8 @@ TEST_F(Stages, PastEightVariantsItWarnsOnceAndInterprets) {
   }
   EXPECT_EQ(occurrences(testing::internal::GetCapturedStderr(), "interprets any others"), 1);
   EXPECT_EQ(add->stats().variants, 8);
+  std::vector<SteeredCompiler::Job> jobs(8);
+  for (auto& job : jobs) job = compiler.take();
   EXPECT_EQ(add->stats().compile_jobs, 8);
 }
 
