@@ -62,6 +62,10 @@ def world_size_of(test):
 
 def run(test, rank, store_file):
     """Returns only if the test's body has run and passed, in the threads that it started too."""
+    if test.startswith("DdpUnderDistAutogradTest."):
+        # Their first calls need the callee's init_process_group() to have returned, and farcall's
+        # can arrive sooner. With this, torch ends that function with a barrier.
+        os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
     case, method = case_of(test)
     case.rank, case.file_name = rank, store_file
     torch.set_num_threads(1)
