@@ -47,7 +47,8 @@ foreach(part core cuda jit rpc agent runtime)
 endforeach()
 
 add_library(farcall SHARED)
-target_link_libraries(farcall PRIVATE farcall_core farcall_cuda farcall_jit farcall_rpc farcall_agent
+target_link_libraries(farcall PRIVATE farcall_core farcall_cuda farcall_ops farcall_language
+                                      farcall_jit farcall_rpc farcall_agent
                                       farcall_rendezvous farcall_runtime)
 target_link_options(farcall PRIVATE LINKER:-Bsymbolic-functions LINKER:--no-undefined)
 target_include_directories(farcall INTERFACE ${PROJECT_BINARY_DIR}/include)

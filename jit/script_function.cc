@@ -3,10 +3,10 @@
 #include <map>
 
 #include "farcall/core/codec.h"
-#include "farcall/jit/digest.h"
+#include "farcall/jit/codegen/digest.h"
 #include "farcall/jit/fork_safe_mutex.h"
-#include "farcall/jit/lowering.h"
-#include "farcall/jit/variants.h"
+#include "farcall/jit/language/lowering.h"
+#include "farcall/jit/stages/variants.h"
 
 namespace farcall::detail::jit {
 namespace {

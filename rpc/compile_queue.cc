@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <thread>
 
-#include "farcall/jit/compiler.h"
-#include "farcall/jit/digest.h"
+#include "farcall/jit/codegen/compiler.h"
+#include "farcall/jit/codegen/digest.h"
 
 namespace farcall::detail {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "farcall/core/executor.h"
 #include "farcall/core/future.h"
-#include "farcall/jit/kernel_cache.h"
+#include "farcall/jit/codegen/kernel_cache.h"
 #include "farcall/rpc/call.h"
 
 namespace farcall::detail {

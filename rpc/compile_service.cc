@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "farcall/core/log.h"
-#include "farcall/jit/digest.h"
+#include "farcall/jit/codegen/digest.h"
 #include "farcall/rpc/compile_queue.h"
 
 namespace farcall::detail {

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "farcall/jit/operators.h"
+#include "farcall/jit/ops/operators.h"
 #include "farcall/rpc/call.h"
 #include "farcall/rpc/python_runner.h"
 #include "farcall/rpc/rref_handle.h"

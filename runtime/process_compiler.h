@@ -1,6 +1,6 @@
 #pragma once
 
-#include "farcall/jit/compiler.h"
+#include "farcall/jit/codegen/compiler.h"
 #include "farcall/rpc/agent.h"
 
 // Who compiles this process's scripts: the members that init_rpc() was told of, or else the local

@@ -2,9 +2,9 @@
 
 #include <nanobind/stl/string.h>
 
-#include "farcall/jit/operators.h"
+#include "farcall/jit/ops/operators.h"
+#include "farcall/jit/ops/type.h"
 #include "farcall/jit/script_function.h"
-#include "farcall/jit/type.h"
 #include "farcall/python/bindings.h"
 #include "farcall/python/gil.h"
 #include "farcall/python/import_path.h"

@@ -1,4 +1,4 @@
-#include "farcall/jit/compile_job.h"
+#include "farcall/jit/codegen/compile_job.h"
 
 #include <fcntl.h>
 #include <gtest/gtest.h>
@@ -8,10 +8,10 @@
 
 #include <csignal>
 
-#include "farcall/jit/c_compiler.h"
-#include "farcall/jit/c_generator.h"
-#include "farcall/jit/child_process.h"
-#include "farcall/jit/memory_file.h"
+#include "farcall/jit/codegen/c_compiler.h"
+#include "farcall/jit/codegen/c_generator.h"
+#include "farcall/jit/codegen/child_process.h"
+#include "farcall/jit/codegen/memory_file.h"
 #include "tests/jit/helpers.h"
 
 namespace farcall::test {

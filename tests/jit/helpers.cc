@@ -5,8 +5,8 @@
 
 #include <cmath>
 
-#include "farcall/jit/convert.h"
-#include "farcall/jit/operators.h"
+#include "farcall/jit/ops/convert.h"
+#include "farcall/jit/ops/operators.h"
 
 namespace farcall::test {
 

@@ -7,7 +7,7 @@
 #include <functional>
 #include <mutex>
 
-#include "farcall/jit/compiler.h"
+#include "farcall/jit/codegen/compiler.h"
 #include "farcall/jit/script_function.h"
 #include "tests/support/throws_error.h"
 

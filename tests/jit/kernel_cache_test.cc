@@ -1,4 +1,4 @@
-#include "farcall/jit/kernel_cache.h"
+#include "farcall/jit/codegen/kernel_cache.h"
 
 #include <sys/resource.h>
 #include <unistd.h>
@@ -8,8 +8,8 @@
 #include <fstream>
 #include <future>
 
-#include "farcall/jit/compile_job.h"
-#include "farcall/jit/lowering.h"
+#include "farcall/jit/codegen/compile_job.h"
+#include "farcall/jit/language/lowering.h"
 #include "tests/jit/helpers.h"
 
 namespace farcall::test {

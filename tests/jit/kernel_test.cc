@@ -5,10 +5,10 @@
 
 #include <sstream>
 
-#include "farcall/jit/interpreter.h"
-#include "farcall/jit/lowering.h"
-#include "farcall/jit/operator_table.h"
-#include "farcall/jit/operators.h"
+#include "farcall/jit/language/interpreter.h"
+#include "farcall/jit/language/lowering.h"
+#include "farcall/jit/ops/operator_table.h"
+#include "farcall/jit/ops/operators.h"
 #include "tests/jit/helpers.h"
 
 namespace farcall::test {

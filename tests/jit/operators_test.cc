@@ -1,11 +1,11 @@
-#include "farcall/jit/operators.h"
+#include "farcall/jit/ops/operators.h"
 
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
 #include <cmath>
 
-#include "farcall/jit/scalar_math.h"
+#include "farcall/jit/ops/scalar_math.h"
 #include "tests/jit/helpers.h"
 
 namespace farcall::test {

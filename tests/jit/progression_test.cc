@@ -1,4 +1,4 @@
-#include "farcall/jit/progression.h"
+#include "farcall/jit/stages/progression.h"
 
 #include <map>
 #include <thread>

@@ -4,7 +4,7 @@
 #include <latch>
 #include <thread>
 
-#include "farcall/jit/compile_job.h"
+#include "farcall/jit/codegen/compile_job.h"
 #include "tests/jit/helpers.h"
 
 namespace farcall::test {

@@ -1,0 +1,44 @@
+#include "farcall/jit/codegen/compiler.h"
+
+#include <atomic>
+
+#include "farcall/jit/codegen/c_compiler.h"
+#include "farcall/jit/codegen/c_generator.h"
+#include "farcall/jit/codegen/compile_job.h"
+#include "farcall/jit/codegen/digest.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+constexpr std::chrono::seconds kCompileTimeout{60};
+
+std::atomic<Compiler*> installed_compiler{nullptr};
+
+}  // namespace
+
+void set_compiler(Compiler& compiler) { installed_compiler = &compiler; }
+
+Compiler* current_compiler() { return installed_compiler; }
+
+Bytes run_compile_job(const Bytes& job) {
+  const CompileJob decoded = decode_job(job);
+  const std::string source = generate_c(decoded.kernels);
+  return seal_answer(job, build_library(source, decoded.target, kCompileTimeout));
+}
+
+Bytes run_compile_job_once(const Bytes& job, const KernelCache& cache) {
+  const Fd lock = cache.lock(job, deadline_after(kCompileTimeout));
+  if (std::optional<Bytes> kept = cache.find(job)) return *std::move(kept);
+  Bytes answer = run_compile_job(job);
+  cache.keep(job, answer);
+  return answer;
+}
+
+std::string fingerprint(const Bytes& job) {
+  const CompileJob decoded = decode_job(job);
+  std::string inputs = digest(job.data) + digest(generate_c(decoded.kernels));
+  for (const std::string& flag : build_flags(decoded.target)) inputs += " " + flag;
+  return digest(inputs);
+}
+
+}  // namespace farcall::detail::jit

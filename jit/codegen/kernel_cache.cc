@@ -1,0 +1,152 @@
+#include "farcall/jit/codegen/kernel_cache.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <filesystem>
+#include <random>
+
+#include "farcall/core/backoff.h"
+#include "farcall/core/environment.h"
+#include "farcall/core/error.h"
+#include "farcall/core/log.h"
+#include "farcall/jit/codegen/compile_job.h"
+#include "farcall/jit/codegen/compiler.h"
+#include "farcall/jit/codegen/whole_file.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+constexpr std::string_view kSuffix = ".kernel";
+constexpr int kOpenFlags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
+
+std::string entry_name(const Bytes& job) { return fingerprint(job).append(kSuffix); }
+
+void require_private(const Fd& file, const char* what) {
+  struct stat status {};
+  if (fstat(file.get(), &status) != 0) throw errno_error("looking at it");
+  const bool has_trusted_owner = status.st_uid == geteuid() || status.st_uid == 0;
+  if (has_trusted_owner && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0) return;
+  throw Error(ErrorKind::kFailed, fmt::format("other users can write {}", what));
+}
+
+void warn_once(const std::string& folder) {
+  static std::atomic<bool> warned{false};
+  if (warned.exchange(true)) return;
+  log_warning(fmt::format(
+      "compiled kernels are not kept in '{}', so later runs compile them again: {}. Set "
+      "FARCALL_CACHE_DIR to a folder that only this user can write.",
+      folder, current_error().what()));
+}
+
+}  // namespace
+
+KernelCache KernelCache::of_this_user() {
+  for (const auto& [variable, rest] : {std::pair{"FARCALL_CACHE_DIR", "/kernels"},
+                                       {"XDG_CACHE_HOME", "/farcall/kernels"},
+                                       {"HOME", "/.cache/farcall/kernels"}}) {
+    const std::string root = environment_variable(variable);
+    std::error_code ignored;
+    if (!root.empty()) return KernelCache(std::filesystem::absolute(root + rest, ignored));
+  }
+  return KernelCache(fmt::format("/tmp/farcall-kernels-{}", geteuid()));
+}
+
+std::optional<Bytes> KernelCache::find(const Bytes& job) const {
+  try {
+    const Fd entry(openat(open_folder().get(), entry_name(job).c_str(), O_RDONLY | kOpenFlags));
+    if (!entry) return std::nullopt;
+    require_private(entry, "an entry");
+    Bytes answer{read_whole_file(entry)};
+    open_answer(job, answer);
+    futimens(entry.get(), nullptr);
+    return answer;
+  } catch (const Error& error) {
+    log_debug(fmt::format("no kernel from '{}': {}", folder_, error.what()));
+    return std::nullopt;
+  }
+}
+
+void KernelCache::keep(const Bytes& job, const Bytes& answer) const {
+  Fd folder;
+  const std::string draft = fmt::format("draft-{:x}{}", std::random_device()(), kSuffix);
+  try {
+    folder = open_folder();
+    const Fd file(
+        openat(folder.get(), draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | kOpenFlags, 0600));
+    if (!file) throw errno_error("making a file");
+    write_whole_file(file, answer.data);
+    if (renameat(folder.get(), draft.c_str(), folder.get(), entry_name(job).c_str()) != 0) {
+      throw errno_error("naming a file");
+    }
+    evict(folder);
+  } catch (const std::exception&) {
+    warn_once(folder_);
+    if (folder) unlinkat(folder.get(), draft.c_str(), 0);
+  }
+}
+
+void KernelCache::forget(const Bytes& job) const {
+  try {
+    unlinkat(open_folder().get(), entry_name(job).c_str(), 0);
+  } catch (const Error&) {
+    // What cannot be reached is not found either.
+  }
+}
+
+// Each job has a byte of one file. The kernel frees the lock of a process that dies.
+Fd KernelCache::lock(const Bytes& job, Deadline deadline) const {
+  try {
+    Fd file(openat(open_folder().get(), "lock", O_RDWR | O_CREAT | kOpenFlags, 0600));
+    struct flock byte {};
+    byte.l_type = F_WRLCK;
+    byte.l_start = std::stoll(fingerprint(job).substr(0, 12), nullptr, 16);
+    byte.l_len = 1;
+    Backoff backoff(deadline);
+    while (fcntl(file.get(), F_OFD_SETLK, &byte) != 0 && errno == EAGAIN && backoff.pause())
+      continue;
+    return file;
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+// All else goes through this descriptor, so the folder that was checked is the one that is used.
+Fd KernelCache::open_folder() const {
+  std::error_code ignored;
+  std::filesystem::create_directories(std::filesystem::path(folder_).parent_path(), ignored);
+  mkdir(folder_.c_str(), 0700);
+  Fd folder(open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!folder) throw errno_error("opening it");
+  require_private(folder, "it");
+  return folder;
+}
+
+void KernelCache::evict(const Fd& folder) const {
+  struct Entry {
+    std::pair<int64_t, int64_t> used;
+    size_t bytes;
+    std::string name;
+  };
+  std::vector<Entry> entries;
+  for (const auto& file : std::filesystem::directory_iterator(folder_)) {
+    std::string name = file.path().filename();
+    struct stat status {};
+    if (!name.ends_with(kSuffix) || fstatat(folder.get(), name.c_str(), &status, 0) != 0) continue;
+    entries.push_back({{status.st_mtim.tv_sec, status.st_mtim.tv_nsec},
+                       static_cast<size_t>(status.st_size),
+                       std::move(name)});
+  }
+  std::ranges::sort(entries, std::greater(), &Entry::used);
+  size_t total = 0;
+  for (const Entry& entry : entries) {
+    total += entry.bytes;
+    if (total > max_bytes_) unlinkat(folder.get(), entry.name.c_str(), 0);
+  }
+}
+
+}  // namespace farcall::detail::jit

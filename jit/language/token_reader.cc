@@ -1,0 +1,65 @@
+#include "farcall/jit/language/token_reader.h"
+
+#include <fmt/core.h>
+
+#include <array>
+
+namespace farcall::detail::jit {
+namespace {
+
+struct Unsupported {
+  std::string_view tokens;  // Each stands between spaces.
+  std::string_view advice;
+};
+
+constexpr std::array<Unsupported, 10> kUnsupported{{
+    {" if elif else ", "Use torch.where(condition, a, b), or branch in the caller."},
+    {" for while break continue ", "Write the steps out, or loop in the caller."},
+    {" and or not ", "Use &, | and ~, with each comparison in parentheses."},
+    {" is in ", "Make that test in the caller."},
+    {" [ ", "Index or slice in the caller, and use a tuple in place of a list."},
+    {" { ", "Use a tuple or separate arguments."},
+    {" @ @= ", "Multiply the matrices in the caller, and pass the product."},
+    {" << >> <<= >>= ", "Multiply or floor-divide by a power of two."},
+    {" := ", "Assign on a line of its own."},
+    {" as assert async await class def del except finally from global import lambda nonlocal raise "
+     "try with yield ",
+     "Move this to the caller, or leave the function as plain Python."},
+}};
+
+bool lists(std::string_view tokens, std::string_view token) {
+  return tokens.find(fmt::format(" {} ", token)) != std::string_view::npos;
+}
+
+std::string_view advice_on(std::string_view token) {
+  for (const Unsupported& entry : kUnsupported) {
+    if (lists(entry.tokens, token)) return entry.advice;
+  }
+  return {};
+}
+
+}  // namespace
+
+bool is_keyword(std::string_view word) {
+  return lists(" True False None pass return ", word) || !advice_on(word).empty();
+}
+
+void TokenReader::expect(std::string_view text) {
+  if (!accept(text)) fail_expecting(fmt::format("'{}'", text));
+}
+
+std::string_view TokenReader::expect_name() {
+  if (!at(Token::Kind::kName) || is_keyword(peek().text)) fail_expecting("a name");
+  return take().text;
+}
+
+void TokenReader::fail_expecting(std::string_view wanted) const {
+  const Token& token = peek();
+  if (at(Token::Kind::kIndent)) fail(token.offset, "this line is indented for no reason");
+  if (const std::string_view advice = advice_on(token.text); !advice.empty()) {
+    fail(token.offset, fmt::format("scripts do not support '{}'. {}", token.text, advice));
+  }
+  fail(token.offset, fmt::format("expected {} here", wanted));
+}
+
+}  // namespace farcall::detail::jit

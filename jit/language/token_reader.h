@@ -1,0 +1,47 @@
+#pragma once
+
+#include "farcall/jit/language/lexer.h"
+
+namespace farcall::detail::jit {
+
+// The parser's place in a script, which must outlive it. Every failure is a kScript error.
+class TokenReader {
+ public:
+  explicit TokenReader(const ScriptSource& source) : source_(source), tokens_(tokenize(source)) {}
+
+  // At the end, both keep giving the kEnd token.
+  const Token& peek(size_t ahead = 0) const {
+    return tokens_[std::min(next_ + ahead, tokens_.size() - 1)];
+  }
+  const Token& take() { return tokens_[std::min(next_++, tokens_.size() - 1)]; }
+
+  // Whether the next token is that symbol or keyword, or of that kind.
+  bool at(std::string_view text) const { return peek().text == text; }
+  bool at(Token::Kind kind) const { return peek().kind == kind; }
+
+  // Takes the next token if at(wanted).
+  bool accept(auto wanted) {
+    if (!at(wanted)) return false;
+    ++next_;
+    return true;
+  }
+
+  void expect(std::string_view text);
+  std::string_view expect_name();
+
+  // For a token that does not belong here. If it begins Python that scripts lack, this says so, and
+  // what to write instead.
+  [[noreturn]] void fail_expecting(std::string_view wanted) const;
+  [[noreturn]] void fail(Offset offset, std::string_view message) const {
+    throw source_error(source_, offset, message);
+  }
+
+ private:
+  const ScriptSource& source_;
+  const std::vector<Token> tokens_;
+  size_t next_ = 0;
+};
+
+bool is_keyword(std::string_view word);
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,163 @@
+#include "farcall/jit/stages/progression.h"
+
+#include <fmt/core.h>
+
+#include "farcall/core/blocking.h"
+#include "farcall/core/executor.h"
+#include "farcall/core/log.h"
+#include "farcall/core/process.h"
+#include "farcall/jit/fork_safe_mutex.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+std::mutex& slots_mutex() { return ForkSafeMutex<Progression>::get(); }
+
+// Their threads are detached, so exit waits for neither. They are two, so that a slow compiler does
+// not hold up answers that have arrived.
+struct Background {
+  std::shared_ptr<Executor> senders = std::make_shared<Executor>(4);
+  std::shared_ptr<Executor> finishers = std::make_shared<Executor>(1);
+};
+
+}  // namespace
+
+Progression::Progression(std::string name, std::vector<StageRequest> requests)
+    : name_(std::move(name)), pending_(requests.size()) {
+  for (StageRequest& request : requests) {
+    Slot& slot = slots_.at(request.stage);
+    slot.request = std::make_shared<const StageRequest>(std::move(request));
+  }
+}
+
+Progression::Best Progression::best() const {
+  const int stage = best_stage_.load(std::memory_order_acquire);
+  return {stage, slots_[stage].executable.get()};
+}
+
+void Progression::request(Compiler& compiler) {
+  const int64_t generation = fork_generation();
+  if (requested_in_ == generation || requested_in_.exchange(generation) == generation) return;
+  publish_pending();  // A fork may have cut settle() short.
+  for (int stage = 1; stage < kStageCount; ++stage) {
+    if (!pending_request(stage)) continue;
+    per_process<Background>().senders->post(
+        [self = shared_from_this(), stage, &compiler, cache = compiler.cache()] {
+          if (!cache || !self->take_from_cache(stage, *cache)) self->send(stage, compiler, cache);
+        });
+  }
+}
+
+bool Progression::wait(Deadline deadline) const {
+  if (pending_ == 0) return true;
+  const BlockingScope blocking;
+  while (const uint32_t pending = pending_) {
+    if (Clock::now() >= deadline) return false;
+    futex_wait(pending_, pending, std::min(deadline, Clock::now() + kInterruptInterval));
+    check_interrupt();
+  }
+  return true;
+}
+
+std::shared_ptr<const StageRequest> Progression::pending_request(int stage) const {
+  const std::lock_guard lock(slots_mutex());
+  return slots_[stage].request;
+}
+
+bool Progression::take_from_cache(int stage, const KernelCache& cache) {
+  const auto request = pending_request(stage);
+  const std::optional<Bytes> answer = request ? cache.find(request->job) : std::nullopt;
+  if (!answer) return false;
+  std::unique_ptr<const Executable> executable;
+  try {
+    executable = request->finish(request->job, *answer);
+  } catch (const std::exception& error) {
+    log_debug(fmt::format("script '{}' drops a cached kernel: {}", name_, error.what()));
+    cache.forget(request->job);
+    return false;
+  }
+  ++cache_hits_;
+  settle(stage, std::move(executable));
+  return true;
+}
+
+void Progression::send(int stage, Compiler& compiler, const std::optional<KernelCache>& cache) {
+  std::optional<Future> answer;
+  try {
+    const auto request = pending_request(stage);
+    if (!request) return;
+    ++jobs_sent_;
+    answer = compiler.compile(request->job);
+  } catch (...) {
+    answer = Future::failed(current_error());
+  }
+  std::unique_lock lock(slots_mutex());
+  const bool wanted = slots_[stage].request != nullptr;
+  // An answer that is there already belongs to the process that this one was forked from.
+  const std::optional<Future> inherited =
+      wanted ? std::exchange(slots_[stage].answer, answer) : std::nullopt;
+  lock.unlock();
+  if (!wanted) answer->cancel();
+  // Whoever completes the future may be a link's reader, which must not stop to load a library.
+  answer->add_callback([self = shared_from_this(), stage, cache](const Future& done) {
+    per_process<Background>().finishers->post([=] { self->receive(stage, done, cache); });
+  });
+}
+
+void Progression::receive(int stage, const Future& answer,
+                          const std::optional<KernelCache>& cache) {
+  std::optional<Error> error = answer.error();
+  std::unique_ptr<const Executable> executable;
+  try {
+    const auto request = pending_request(stage);
+    if (!request) return;
+    if (!error) executable = request->finish(request->job, answer.value().as_bytes());
+    // A compile worker on this host has kept it already.
+    if (executable && cache && !cache->find(request->job)) {
+      cache->keep(request->job, answer.value().as_bytes());
+    }
+  } catch (...) {
+    error = current_error();
+  }
+  if (error) fail(stage, *error);
+  settle(stage, std::move(executable));
+}
+
+void Progression::fail(int stage, const Error& error) {
+  ++jobs_failed_;
+  const std::string text = fmt::format(
+      "script '{}' goes on without stage {}, and is slower for it: {}", name_, stage, error.what());
+  // A job is cancelled when its worker shuts down, which a healthy program does.
+  error.kind() == ErrorKind::kCancelled ? log_debug(text) : log_warning(text);
+}
+
+void Progression::settle(int stage, std::unique_ptr<const Executable> executable) {
+  std::vector<Slot> dropped;
+  {
+    const std::lock_guard lock(slots_mutex());
+    for (int each = executable ? 1 : stage; each <= stage; ++each) {
+      Slot& slot = slots_[each];
+      if (slot.request)
+        dropped.push_back({std::move(slot.request), std::exchange(slot.answer, {})});
+    }
+    if (executable && stage > best_stage_) {
+      slots_[stage].executable = std::move(executable);
+      best_stage_.store(stage, std::memory_order_release);
+    }
+  }
+  for (const Slot& slot : dropped) {
+    if (slot.answer) slot.answer->cancel();
+  }
+  dropped.clear();
+  publish_pending();
+}
+
+// Waiters hear of it last, so that they find everything done.
+void Progression::publish_pending() {
+  const std::lock_guard lock(slots_mutex());
+  pending_ = std::count_if(slots_.begin(), slots_.end(),
+                           [](const Slot& slot) { return slot.request != nullptr; });
+  futex_wake(pending_);
+}
+
+}  // namespace farcall::detail::jit
