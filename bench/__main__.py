@@ -1,4 +1,4 @@
-"""Measures farcall beside torch RPC and the machine's floors, and prints a table."""
+"""Measures farcall beside torch RPC, torch.compile and the machine's floors, and prints a table."""
 
 import argparse
 import dataclasses
@@ -14,6 +14,7 @@ import torch
 from bench.report import judge, table
 from bench.rows import Metric, Row, all_rows
 from bench.sampling import Samples
+from bench.scripts.rows import ScriptRows
 from bench.sources import Program, Source
 
 
@@ -22,7 +23,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("filter", nargs="?", default="", help="a regex for the rows: 'shm/.*MiB'")
     parser.add_argument("--list", action="store_true", help="name the rows and stop")
     parser.add_argument("--quick", action="store_true", help="fewer and shorter rounds")
-    parser.add_argument("--alone", action="store_true", help="farcall only, with no verdicts")
+    parser.add_argument(
+        "--alone", action="store_true", help="no rivals or verdicts, and no scripts"
+    )
+    parser.add_argument("--cuda", action="store_true", help="run the script rows on a GPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     return parser.parse_args()
 
@@ -53,10 +57,15 @@ def describe_machine() -> str:
 def main() -> None:
     arguments = parse_arguments()
     rows = [row for row in all_rows() if re.search(arguments.filter, row.name)]
-    if not rows:
+    scripts = ScriptRows(
+        "cuda" if arguments.cuda else "cpu",
+        lambda name: not arguments.alone and re.search(arguments.filter, name) is not None,
+        *((2, 0.03) if arguments.quick else (5, 0.06)),
+    )
+    if not rows and not scripts.names():
         sys.exit(f"no row matches {arguments.filter!r}: see ./dev bench --list")
     if arguments.list:
-        print(*(row.name for row in rows), sep="\n")
+        print(*(row.name for row in rows), *scripts.names(), sep="\n")
         return
     if arguments.alone:
         firsts = {row.ours: row for row in reversed(rows)}  # Some differ only in their rivals.
@@ -66,7 +75,7 @@ def main() -> None:
     others = [row for row in rows if row not in brisk]
     samples = measure(others, *((1, 0.3) if arguments.quick else (7, 0.6)))
     samples |= measure(brisk, 3 if arguments.quick else 31, 0.1)
-    results = [judge(row, samples) for row in rows]
+    results = [*(judge(row, samples) for row in rows), *scripts.measure()]
     print(describe_machine(), table(results), sep="\n\n")
     if arguments.json:
         record = {"machine": describe_machine(), "rows": list(map(dataclasses.asdict, results))}

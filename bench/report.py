@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from bench.rows import Metric, Row
 from bench.sampling import Samples
+from bench.targets import Target
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,16 @@ def judge(row: Row, rounds: Mapping[Metric, list[Samples]]) -> Result:
     ours = summarise(row.ours.label, rounds[row.ours])
     rivals = [summarise(metric.label, rounds[metric]) for metric in row.rivals]
     rival = min(rivals, key=lambda figures: figures.p50, default=None)
-    if row.target is None:
-        return Result(row.name, row.unit, ours, rival, None, None)
-    met = row.target.is_met(ours.p50, rival.p50 if rival else math.nan)
-    return Result(row.name, row.unit, ours, rival, str(row.target), met)
+    return verdict(row.name, row.unit, ours, rival, row.target)
+
+
+def verdict(
+    name: str, unit: str, ours: Figures, rival: Figures | None, target: Target | None
+) -> Result:
+    if target is None:
+        return Result(name, unit, ours, rival, None, None)
+    met = target.is_met(ours.p50, rival.p50 if rival else math.nan)
+    return Result(name, unit, ours, rival, str(target), met)
 
 
 def table(results: list[Result]) -> str:

@@ -26,6 +26,7 @@ Storage::~Storage() {
 }
 
 void Storage::mark_used_on(Stream stream) {
+  if (stream == release_stream_) return;
   const std::lock_guard lock(mutex_);
   if (std::find(streams_.begin(), streams_.end(), stream) == streams_.end()) {
     streams_.push_back(stream);

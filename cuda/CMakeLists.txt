@@ -1,3 +1,4 @@
 farcall_add_part(cuda
-  SOURCES context.cc cuda_backend.cc driver.cc pinned_pool.cc
+  SOURCES context.cc cublas.cc cuda_backend.cc driver.cc loaded_code.cc nvrtc.cc pinned_pool.cc
+    stream_work.cc toolkit.cc
   USES farcall_core)

@@ -35,6 +35,18 @@ Error missing_device_error(Device device) {
                       to_string(device), count)};
 }
 
+DeviceProperties properties_of(Device device, int handle) {
+  const auto attribute = [&](int which) {
+    int value = 0;
+    check(driver().device_attribute(&value, which, handle), "reading a property", device);
+    return value;
+  };
+  int version = 0;
+  check(driver().version(&version), "reading the driver's version", device);
+  return {version / 1000, 10 * attribute(kCapabilityMajor) + attribute(kCapabilityMinor),
+          attribute(kMultiprocessorCount)};
+}
+
 // A failure here has no caller to tell. It means that the process is ending or was forked, or that
 // its next use of the device will fail too.
 template <class Step>
@@ -63,6 +75,7 @@ Context& Context::of(Device device) {
 Context::Context(Device device) : device_(device) {
   int handle = 0;
   check(driver().get_device(&handle, device.index()), "finding the device", device);
+  properties_ = properties_of(device, handle);
   check(driver().retain_primary_context(&handle_, handle), "making a context", device);
   const Scope scope(*this);
   freeing_stream_ = create_stream();
@@ -141,10 +154,12 @@ void* Context::take_memory(StreamHandle stream, size_t bytes) {
   throw driver_error(result, fmt::format("allocating {} bytes", bytes), device_);
 }
 
-void Context::give_memory(void* data) noexcept {
+void Context::give_memory(void* data) noexcept { give_memory(data, freeing_stream_); }
+
+void Context::give_memory(void* data, StreamHandle stream) noexcept {
   clean_up(*this, [&] {
-    check(driver().free_async(reinterpret_cast<DevicePointer>(data), freeing_stream_),
-          "freeing memory", device_);
+    check(driver().free_async(reinterpret_cast<DevicePointer>(data), stream), "freeing memory",
+          device_);
   });
 }
 

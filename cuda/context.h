@@ -9,6 +9,12 @@
 
 namespace farcall::detail::cuda {
 
+struct DeviceProperties {
+  int cuda_version = 0;  // The newest major version that the driver can run.
+  int capability = 0;    // 90 for compute capability 9.0.
+  int multiprocessors = 0;
+};
+
 // A device's primary context, with the streams, events and memory pool that farcall keeps in it.
 // Usable from any thread, and never destroyed. In a forked child, giving back does nothing and all
 // else throws.
@@ -30,6 +36,7 @@ class Context {
   };
 
   Device device() const { return device_; }
+  const DeviceProperties& properties() const { return properties_; }
   Stream pool_stream();
 
   // An event may be given back before it has passed.
@@ -40,6 +47,9 @@ class Context {
   void* take_memory(StreamHandle stream, size_t bytes);
   void give_memory(void* data) noexcept;
 
+  // Gives it back behind the work of `stream`, whose later work may reuse it without a wait.
+  void give_memory(void* data, StreamHandle stream) noexcept;
+
  private:
   static constexpr size_t kPoolStreamCount = 16;
 
@@ -49,6 +59,7 @@ class Context {
 
   const uint32_t generation_ = fork_generation();
   const Device device_;
+  DeviceProperties properties_;
   ContextHandle handle_ = nullptr;
   StreamHandle freeing_stream_ = nullptr;  // Has no other work, so a free takes effect at once.
 

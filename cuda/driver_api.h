@@ -19,13 +19,19 @@ using ContextHandle = void*;
 using StreamHandle = void*;
 using EventHandle = void*;
 using PoolHandle = void*;
+using ModuleHandle = void*;
+using FunctionHandle = void*;
 using DevicePointer = uint64_t;
 
 inline constexpr unsigned kStreamNonBlocking = 1;
+inline constexpr unsigned kEventWithTiming = 0;
 inline constexpr unsigned kEventWithoutTiming = 2;
 inline constexpr unsigned kPinnedForAllContexts = 1;
 inline constexpr int kCaptureModeRelaxed = 2;
 inline constexpr int kPoolReleaseThreshold = 4;
+inline constexpr int kMultiprocessorCount = 16;
+inline constexpr int kCapabilityMajor = 75;
+inline constexpr int kCapabilityMinor = 76;
 
 struct PoolProperties {
   int allocation_type = 1;  // Pinned, the only kind.
@@ -40,8 +46,10 @@ struct PoolProperties {
   X(init, cuInit, unsigned)                                                                    \
   X(error_name, cuGetErrorName, Result, const char**)                                          \
   X(error_text, cuGetErrorString, Result, const char**)                                        \
+  X(version, cuDriverGetVersion, int*)                                                         \
   X(count_devices, cuDeviceGetCount, int*)                                                     \
   X(get_device, cuDeviceGet, int*, int)                                                        \
+  X(device_attribute, cuDeviceGetAttribute, int*, int, int)                                    \
   X(retain_primary_context, cuDevicePrimaryCtxRetain, ContextHandle*, int)                     \
   X(push_context, cuCtxPushCurrent_v2, ContextHandle)                                          \
   X(pop_context, cuCtxPopCurrent_v2, ContextHandle*)                                           \
@@ -52,6 +60,7 @@ struct PoolProperties {
   X(create_event, cuEventCreate, EventHandle*, unsigned)                                       \
   X(record_event, cuEventRecord, EventHandle, StreamHandle)                                    \
   X(query_event, cuEventQuery, EventHandle)                                                    \
+  X(milliseconds_between, cuEventElapsedTime, float*, EventHandle, EventHandle)                \
   X(destroy_event, cuEventDestroy_v2, EventHandle)                                             \
   X(create_pool, cuMemPoolCreate, PoolHandle*, const PoolProperties*)                          \
   X(set_pool_attribute, cuMemPoolSetAttribute, PoolHandle, int, void*)                         \
@@ -59,7 +68,12 @@ struct PoolProperties {
   X(free_async, cuMemFreeAsync, DevicePointer, StreamHandle)                                   \
   X(allocate_pinned, cuMemHostAlloc, void**, size_t, unsigned)                                 \
   X(free_pinned, cuMemFreeHost, void*)                                                         \
-  X(copy_async, cuMemcpyAsync, DevicePointer, DevicePointer, size_t, StreamHandle)
+  X(copy_async, cuMemcpyAsync, DevicePointer, DevicePointer, size_t, StreamHandle)             \
+  X(load_module, cuModuleLoadData, ModuleHandle*, const void*)                                 \
+  X(unload_module, cuModuleUnload, ModuleHandle)                                               \
+  X(find_function, cuModuleGetFunction, FunctionHandle*, ModuleHandle, const char*)            \
+  X(launch, cuLaunchKernel, FunctionHandle, unsigned, unsigned, unsigned, unsigned, unsigned,  \
+    unsigned, unsigned, StreamHandle, void**, void**)
 
 struct DriverApi {
   // NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is being declared.

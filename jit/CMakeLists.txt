@@ -2,3 +2,6 @@ farcall_add_part(jit SOURCES script_function.cc USES farcall_core farcall::fmt f
 foreach(folder ops language fusion codegen stages)
   add_subdirectory(${folder})
 endforeach()
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/gpu/CMakeLists.txt)
+  add_subdirectory(gpu)
+endif()

@@ -1,15 +1,20 @@
 #include "farcall/jit/script_function.h"
 
+#include <array>
+#include <atomic>
 #include <map>
 
 #include "farcall/core/codec.h"
 #include "farcall/jit/codegen/digest.h"
 #include "farcall/jit/fork_safe_mutex.h"
+#include "farcall/jit/language/execution.h"
 #include "farcall/jit/language/lowering.h"
-#include "farcall/jit/stages/variants.h"
+#include "farcall/jit/stages/segments.h"
 
 namespace farcall::detail::jit {
 namespace {
+
+constexpr size_t kCountedStages = 3;
 
 using Registry = std::map<std::string, std::shared_ptr<ScriptFunction>, std::less<>>;
 
@@ -21,57 +26,58 @@ Registry& registry() {
   return *functions;
 }
 
-std::string content_hash(const Program& program) {
-  std::string bytes;
-  std::vector<Tensor> no_tensors;
-  encode_list(List{to_value(program.signature), to_value(program.graph)}, bytes, no_tensors);
-  return digest(bytes);
+// With the scripts that it calls on workers defined too, all but itself.
+Program link(const ScriptSource& source) {
+  Program program = lower(source);
+  for (Program::Target& target : program.targets) {
+    if (!target.source) continue;
+    target.function = ScriptFunction::define(*target.source).get();
+    program.fetches |= target.function->fetches();
+  }
+  return program;
 }
 
-void request_stages(const Variant& variant) {
-  if (Compiler* compiler = current_compiler()) variant.progression->request(*compiler);
+std::string content_hash(const Program& program) {
+  List content{to_value(program)};
+  for (const Program::Target& target : program.targets) {
+    content.emplace_back(target.source ? target.function->hash() : "");
+  }
+  std::string bytes;
+  std::vector<Tensor> tensors;
+  encode_list(content, bytes, tensors);
+  if (tensors.empty()) return digest(bytes);
+  throw Error(ErrorKind::kScript, "a script cannot capture a tensor. Pass it as an argument.");
 }
 
 }  // namespace
 
-class ScriptFunction::State {
+class ScriptFunction::State final : public Accelerator {
  public:
-  explicit State(ScriptSource text) : source(std::move(text)) {}
+  explicit State(const ScriptSource& source) : program(link(source)) {}
 
-  Value run(const List& inputs) {
-    const Variant* variant = variants.find(inputs);
-    if (variant != nullptr) {
-      request_stages(*variant);
-      const auto [stage, executable] = variant->progression->best();
-      if (executable != nullptr) {
-        if (auto result = executable->run(inputs)) return counted(stage, std::move(*result));
-      }
-    }
-    Value result = interpreter.run(inputs);
-    // Only now, so that a call which makes no sense costs neither a variant nor a compile.
-    if (variant == nullptr) {
-      if (const Variant* added = variants.add(inputs)) request_stages(*added);
-    }
-    return counted(0, std::move(result));
+  Advance advance(Frame& frame) override {
+    const auto [stage, to_interpret] = segments.advance(frame);
+    return {stage, to_interpret};
   }
 
-  const ScriptSource source;
-  const Program program = lower(source);
-  const std::string hash = content_hash(program);
-  const Interpreter interpreter{program.graph, source};
-  Variants variants{program.signature.name, interpreter};
-  std::atomic<int> last_stage{0};
-  std::array<std::atomic<uint64_t>, kStageCount> calls_by_stage{};
-
- private:
-  Value counted(int stage, Value result) {
+  void note_call(int stage) override {
     last_stage.store(stage, std::memory_order_relaxed);
     calls_by_stage[stage].fetch_add(1, std::memory_order_relaxed);
-    return result;
   }
+
+  Program program;
+  const std::string hash = content_hash(program);
+  Segments segments{program.signature.name, program};
+  std::atomic<int> last_stage{0};
+  std::array<std::atomic<uint64_t>, kCountedStages> calls_by_stage{};
 };
 
-ScriptFunction::ScriptFunction(std::unique_ptr<State> state) : state_(std::move(state)) {}
+ScriptFunction::ScriptFunction(std::unique_ptr<State> state) : state_(std::move(state)) {
+  for (Program::Target& target : state_->program.targets) {
+    if (!target.source) target.function = this;
+  }
+}
+
 ScriptFunction::~ScriptFunction() = default;
 
 std::shared_ptr<ScriptFunction> ScriptFunction::define(const ScriptSource& source) {
@@ -89,37 +95,39 @@ std::shared_ptr<ScriptFunction> ScriptFunction::find(std::string_view hash) {
 
 const std::string& ScriptFunction::hash() const { return state_->hash; }
 const std::string& ScriptFunction::name() const { return state_->program.signature.name; }
-const ScriptSource& ScriptFunction::source() const { return state_->source; }
+const ScriptSource& ScriptFunction::source() const { return *state_->program.sources[0]; }
+bool ScriptFunction::fetches() const { return state_->program.fetches; }
 
-Future ScriptFunction::call(const List& args, const Dict& kwargs) {
+std::vector<std::string> ScriptFunction::attributes() const {
+  std::vector<std::string> names(state_->program.attribute_count);
+  for (size_t i = 0; i < names.size(); ++i) names[i] = state_->program.signature.parameters[i].name;
+  return names;
+}
+
+Future ScriptFunction::call(List args, const Dict& kwargs, std::shared_ptr<Host> host) {
+  const Program& program = state_->program;
   try {
-    const Signature& signature = state_->program.signature;
-    return Future::ready(signature.is_bound(args, kwargs)
-                             ? state_->run(args)
-                             : state_->run(signature.bind(args, kwargs)));
+    return execute_async(program, *state_, program.signature.bind(std::move(args), kwargs),
+                         std::move(host));
   } catch (...) {
     return Future::failed(current_error());
   }
 }
 
+Value ScriptFunction::run(List args, const Dict& kwargs, Host* host) {
+  const Program& program = state_->program;
+  return execute(program, *state_, program.signature.bind(std::move(args), kwargs), host);
+}
+
 ScriptStats ScriptFunction::stats() const {
   ScriptStats stats{.stage = state_->last_stage};
   stats.calls_by_stage.assign(state_->calls_by_stage.begin(), state_->calls_by_stage.end());
-  for (const Variant& variant : state_->variants.all()) {
-    ++stats.variants;
-    stats.compile_jobs += variant.progression->jobs_sent();
-    stats.cache_hits += variant.progression->cache_hits();
-    stats.failed_jobs += variant.progression->jobs_failed();
-  }
+  state_->segments.count(stats);
   return stats;
 }
 
 bool ScriptFunction::wait_until_compiled(Deadline deadline) {
-  if (current_compiler() == nullptr) return true;
-  const std::span<const Variant> variants = state_->variants.all();
-  for (const Variant& variant : variants) request_stages(variant);
-  return std::all_of(variants.begin(), variants.end(),
-                     [&](const Variant& variant) { return variant.progression->wait(deadline); });
+  return state_->segments.wait_until_compiled(deadline);
 }
 
 }  // namespace farcall::detail::jit

@@ -6,20 +6,11 @@
 #include <vector>
 
 #include "farcall/core/future.h"
+#include "farcall/jit/language/source.h"
 
 namespace farcall::detail::jit {
 
-struct ScriptSource {
-  std::string text;  // One `def`, which may be decorated and indented.
-  std::string file;  // With first_line, only for messages.
-  int first_line = 1;
-
-  // Maps a name as the text spells it ("EPS", "cfg.scale") to a number, a bool or None, or to the
-  // full name of the module or function it is bound to ("torch.nn.functional", "torch.tanh").
-  // Unless listed, `torch`, `F`, `rpc`, `farcall`, `math`, `abs` and `float` have their usual
-  // meaning.
-  Dict globals;
-};
+class Host;
 
 struct ScriptStats {
   int variants = 0;
@@ -32,7 +23,7 @@ struct ScriptStats {
 
 // A function in the script language, which answers from the interpreter until a compiled kernel is
 // ready. It lives as long as the process. Usable from any thread, and in a forked child.
-class ScriptFunction {
+class ScriptFunction : public std::enable_shared_from_this<ScriptFunction> {
  public:
   // Equal functions are one object, which keeps the source that came first. Throws kScript, showing
   // the line, for anything outside the language.
@@ -44,13 +35,23 @@ class ScriptFunction {
   ~ScriptFunction();
 
   // Hexadecimal, and the same in every process. It covers the name, the parameters and what is
-  // computed, captured numbers included, but not the place, comments or spacing.
+  // computed, captured globals and scripts included, but not the place, comments or spacing.
   const std::string& hash() const;
   const std::string& name() const;
   const ScriptSource& source() const;
 
-  // Runs on this thread, and never waits for a compile. Every failure is a failed future.
-  Future call(const List& args, const Dict& kwargs);
+  // What a method reads of `self`, such as "self.weight". Their values come before its arguments.
+  std::vector<std::string> attributes() const;
+
+  // Whether it, or a script that it calls anywhere, may read the value of an RRef.
+  bool fetches() const;
+
+  // Neither waits for a compile. Without a host, the script can call no builtin and no worker.
+  //
+  // The first runs on this thread until the script has to wait, and holds no thread meanwhile.
+  // Every failure is a failed future. The second blocks, and throws.
+  Future call(List args, const Dict& kwargs, std::shared_ptr<Host> host = nullptr);
+  Value run(List args, const Dict& kwargs, Host* host = nullptr);
 
   ScriptStats stats() const;
 

@@ -23,12 +23,11 @@ int parallel_jobs() {
       std::clamp(std::thread::hardware_concurrency() / 2, 1U, kMaxParallelJobs));
 }
 
-// On Linux this holds for the one thread, and for the compilers that it starts.
+}  // namespace
+
 void lower_priority() {
   setpriority(PRIO_PROCESS, gettid(), std::max(kNiceness, getpriority(PRIO_PROCESS, gettid())));
 }
-
-}  // namespace
 
 CompileQueue::CompileQueue(jit::KernelCache cache)
     : cache_(std::move(cache)), threads_(std::make_shared<Executor>(parallel_jobs())) {}

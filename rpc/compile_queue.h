@@ -11,6 +11,10 @@
 
 namespace farcall::detail {
 
+// Lets compiling give way to other work. On Linux this holds for the calling thread, and for the
+// threads and programs that it starts.
+void lower_priority();
+
 // A compile worker's jobs: waiting, running, and lately done. Usable from any thread; make it with
 // std::make_shared.
 class CompileQueue : public std::enable_shared_from_this<CompileQueue> {

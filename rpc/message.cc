@@ -32,17 +32,6 @@ Value take_last(List& items) {
   return last;
 }
 
-Value source_to_value(const jit::ScriptSource& source) {
-  return List{source.text, source.file, source.first_line, source.globals};
-}
-
-jit::ScriptSource source_from_value(const Value& value) {
-  const List& fields = value.items();
-  if (fields.size() != 4) throw_malformed();
-  return {fields[0].as_string(), fields[1].as_string(), static_cast<int>(fields[2].as_int()),
-          fields[3].as_dict()};
-}
-
 }  // namespace
 
 Message encode_request(const Target& target, Arguments args, const Dict& kwargs,
@@ -65,7 +54,7 @@ Message encode_request(const Target& target, Arguments args, const Dict& kwargs,
   }
   List items(args.begin(), args.end());
   if (!kwargs.empty()) items.emplace_back(kwargs);
-  if (with_source) items.push_back(source_to_value(target.script()->source()));
+  if (with_source) items.push_back(jit::source_to_value(target.script()->source()));
   encode_list(items, message.body, message.tensors, &message.references);
   return message;
 }
@@ -84,7 +73,7 @@ Request decode_request(const Message& message) {
                   .args = decode_list(bytes.substr(prefix.name_bytes), message.tensors,
                                       message.borrower.get())};
   if (prefix.delivery == Delivery::kKeep) request.handling.keep_as = prefix.rref;
-  if (prefix.has_source != 0) request.source = source_from_value(take_last(request.args));
+  if (prefix.has_source != 0) request.source = jit::source_from_value(take_last(request.args));
   if (prefix.has_kwargs != 0) request.kwargs = take_last(request.args).as_dict();
   if (request.handling.on_value && request.args.empty()) throw_malformed();
   return request;

@@ -18,9 +18,15 @@ class PythonRunner {
   // anyway. Throwing is as good as a failed future.
   virtual Future run(std::string_view name, const List& args, const Dict& kwargs,
                      Delivery delivery) = 0;
+
+  // A Python object, live or pickled, as a script would get it for an argument. No call is set.
+  virtual Value readable(const Value& object) { return object; }
 };
 
 // Serves every worker in this process, and must never be destroyed.
 void set_python_runner(PythonRunner& runner);
+
+// Null in a C++ program.
+PythonRunner* python_runner();
 
 }  // namespace farcall::detail

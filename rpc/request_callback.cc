@@ -7,11 +7,13 @@
 #include "farcall/rpc/call.h"
 #include "farcall/rpc/python_runner.h"
 #include "farcall/rpc/rref_handle.h"
+#include "farcall/rpc/script_host.h"
+#include "farcall/rpc/worker_state.h"
 
 namespace farcall::detail {
 namespace {
 
-std::atomic<PythonRunner*> python_runner{nullptr};
+std::atomic<PythonRunner*> the_python_runner{nullptr};
 
 Future run_operator(const Request& request) {
   if (const jit::Operator* found = jit::find_operator(request.name)) {
@@ -32,17 +34,19 @@ Future run_builtin(const Request& request, const Services& services) {
       fmt::format("builtin '{}' takes no keyword arguments. Pass them by position.", request.name));
 }
 
-Future run_script(const Request& request) {
+Future run_script(Request request, std::shared_ptr<jit::Host> host) {
   const auto script = request.source ? jit::ScriptFunction::define(*request.source)
                                      : jit::ScriptFunction::find(request.name);
-  if (script && script->hash() == request.name) return script->call(request.args, request.kwargs);
+  if (script && script->hash() == request.name) {
+    return script->call(std::move(request.args), request.kwargs, std::move(host));
+  }
   throw Error(ErrorKind::kScript,
               "it reads a script differently from its caller. Install the same version of farcall "
               "on both.");
 }
 
 Future run_python(const Request& request) {
-  if (PythonRunner* runner = python_runner.load()) {
+  if (PythonRunner* runner = python_runner()) {
     return runner->run(request.name, request.args, request.kwargs,
                        request.handling.keep_as ? Delivery::kKeep : Delivery::kReply);
   }
@@ -55,10 +59,10 @@ Future run_python(const Request& request) {
 struct Server {
   std::string worker_name;
   Services services;
+  std::weak_ptr<WorkerState> worker;
 };
 
-Future run(const std::shared_ptr<IncomingCall>& call, const Request& request,
-           const Server& server) {
+Future run(const std::shared_ptr<IncomingCall>& call, Request request, const Server& server) {
   const CallScope scope(call);
   try {
     switch (request.kind) {
@@ -67,7 +71,7 @@ Future run(const std::shared_ptr<IncomingCall>& call, const Request& request,
       case TargetKind::kBuiltin:
         return run_builtin(request, server.services);
       case TargetKind::kScript:
-        return run_script(request);
+        return run_script(std::move(request), serving_host(server.worker, call));
       case TargetKind::kPython:
         return run_python(request);
     }
@@ -92,24 +96,25 @@ Future run_on_value(const std::shared_ptr<IncomingCall>& call, Request request,
     const StreamGuard guard(streams);
     request.name = name;
     request.args[0] = owned->use();
-    return run(call, request, *server);
+    return run(call, std::move(request), *server);
   });
 }
 
 }  // namespace
 
-void set_python_runner(PythonRunner& runner) { python_runner = &runner; }
+void set_python_runner(PythonRunner& runner) { the_python_runner = &runner; }
+PythonRunner* python_runner() { return the_python_runner; }
 
-RequestCallback make_request_callback(std::string worker_name, Services services,
-                                      std::shared_ptr<OwnedValues> owned) {
-  const auto server =
-      std::make_shared<const Server>(Server{std::move(worker_name), std::move(services)});
-  return [server, owned = std::move(owned)](const std::shared_ptr<IncomingCall>& call,
-                                            const Message& message) {
+RequestCallback make_request_callback(const std::shared_ptr<WorkerState>& worker,
+                                      Services services) {
+  const auto server = std::make_shared<const Server>(
+      Server{worker->agent().self().name, std::move(services), worker});
+  return [server, owned = worker->owned()](const std::shared_ptr<IncomingCall>& call,
+                                           const Message& message) {
     Request request = decode_request(message);
     const Handling handling = request.handling;
     const Future result = handling.on_value ? run_on_value(call, std::move(request), server)
-                                            : run(call, request, *server);
+                                            : run(call, std::move(request), *server);
     return handling.keep_as ? owned->keep(call, handling, result) : result;
   };
 }

@@ -7,9 +7,11 @@
 
 namespace farcall::detail {
 
+class WorkerState;
+
 // The one path of every call: a runner for its kind of target gives a future, and the delivery
 // either replies with that or keeps it in `owned`. Every failure is a failed future.
-RequestCallback make_request_callback(std::string worker_name, Services services,
-                                      std::shared_ptr<OwnedValues> owned);
+RequestCallback make_request_callback(const std::shared_ptr<WorkerState>& worker,
+                                      Services services);
 
 }  // namespace farcall::detail

@@ -49,11 +49,16 @@ Value RRefHandle::await_local(Duration timeout) const {
   return owned->use();
 }
 
+Future RRefHandle::start_fetch(std::optional<Duration> timeout) const {
+  Future fetched = worker_->call(address().owner, builtin(kFetchService),
+                                 {Value(shared_from_this())}, {timeout});
+  fetched.state()->mark_read();
+  return fetched;
+}
+
 // The fetch leaves at once, so that it shares its round trip with the creating call.
 Value RRefHandle::await_fetch(Duration timeout) const {
-  const Future fetched = worker_->call(address().owner, builtin(kFetchService),
-                                       {Value(shared_from_this())}, {timeout});
-  fetched.state()->mark_read();
+  const Future fetched = start_fetch(timeout);
   try {
     await_creation(deadline_after(timeout), timeout);
     return fetched.wait();
@@ -61,6 +66,28 @@ Value RRefHandle::await_fetch(Duration timeout) const {
     fetched.cancel();
     throw;
   }
+}
+
+Future RRefHandle::local() const {
+  worker_->require_usable();
+  return created().then([owned = owned_value(), self = shared_from_this()](const Future& creation) {
+    if (const std::optional<Error> error = creation.error()) throw as_creation_error(*error);
+    return owned->made().then([owned, self](const Future&) { return owned->use(); });
+  });
+}
+
+// A creating call that fails may never have reached the owner, which would then not answer.
+Future RRefHandle::fetch(std::optional<Duration> timeout) const {
+  const Future fetched = start_fetch(timeout);
+  created().add_callback([weak = std::weak_ptr(fetched.state())](const Future& creation) {
+    const std::shared_ptr<FutureState> state = weak.lock();
+    if (state && creation.error()) Future(state).cancel();
+  });
+  return fetched.then([creation = created()](const Future& done) {
+    const std::optional<Error> error = creation.done() ? creation.error() : std::nullopt;
+    if (error) throw as_creation_error(*error);
+    return done.value();
+  });
 }
 
 bool RRefHandle::begins_to_share_creation() const {

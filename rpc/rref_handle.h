@@ -43,6 +43,10 @@ class RRefHandle final : public Reference, public std::enable_shared_from_this<R
   Value await_local(Duration timeout) const;
   Value await_fetch(Duration timeout) const;
 
+  // The same two, for those who must not block. Only the creating call's time-out ends the first.
+  Future local() const;
+  Future fetch(std::optional<Duration> timeout) const;
+
   // For Loans. Only the creator learns that its call timed out or never arrived, so once there are
   // other holders it must tell the owner. The first is true, once, if the second is needed.
   bool begins_to_share_creation() const;
@@ -50,6 +54,7 @@ class RRefHandle final : public Reference, public std::enable_shared_from_this<R
   void mark_counted() { debt_.reset(); }
 
  private:
+  Future start_fetch(std::optional<Duration> timeout) const;
   void await_creation(Deadline deadline, Duration timeout) const;
   [[noreturn]] void throw_not_made(Duration timeout) const;
 

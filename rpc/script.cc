@@ -1,16 +1,42 @@
 #include "farcall/rpc/script.h"
 
+#include "farcall/rpc/script_host.h"
+
 namespace farcall {
+namespace {
+
+using detail::TargetKind;
+using detail::jit::ScriptSource;
+
+ScriptSource source_of(std::string text, const Script::Globals& globals) {
+  ScriptSource source{.text = std::move(text), .file = "<script>"};
+  for (const auto& [name, meaning] : globals) {
+    const Target* target = std::get_if<Target>(&meaning);
+    if (target == nullptr) {
+      source.globals[name] = std::get<Value>(meaning);
+    } else if (target->script()) {
+      source.scripts[name] = {target->script(), &target->script()->source()};
+    } else if (target->kind() == TargetKind::kOperator) {
+      source.names[name] = "farcall.ops." + target->name();
+    } else if (target->kind() == TargetKind::kBuiltin) {
+      source.names[name] = std::string(ScriptSource::kBuiltinPrefix) + target->name();
+    } else {
+      source.names[name] = "";
+    }
+  }
+  return source;
+}
+
+}  // namespace
 
 Target::Target(std::shared_ptr<detail::jit::ScriptFunction> script)
     : kind_(detail::TargetKind::kScript), name_(script->hash()), script_(std::move(script)) {}
 
-Script::Script(std::string source)
-    : Target(detail::jit::ScriptFunction::define({.text = std::move(source), .file = "<script>"})) {
-}
+Script::Script(std::string source, const Globals& globals)
+    : Target(detail::jit::ScriptFunction::define(source_of(std::move(source), globals))) {}
 
 Value Script::operator()(Arguments args, const Dict& kwargs) const {
-  return script()->call(List(args.begin(), args.end()), kwargs).wait();
+  return script()->run(List(args.begin(), args.end()), kwargs, &detail::process_host());
 }
 
 ScriptStats Script::stats() const { return script()->stats(); }

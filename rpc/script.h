@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <string>
+#include <variant>
 
 #include "farcall/core/future.h"
 #include "farcall/jit/script_function.h"
@@ -16,9 +18,13 @@ using ScriptStats = detail::jit::ScriptStats;
 // process share their kernels and statistics. Usable from any thread.
 class Script : public Target {
  public:
-  // `source` is one `def`. Throws kScript, showing the line, for anything outside the language.
-  explicit Script(std::string source);
+  // What the text's global names stand for: {{"EPS", 1e-6}, {"norm", script}, {"f", builtin("f")}}.
+  using Globals = std::map<std::string, std::variant<Value, Target>>;
 
+  // `source` is one `def`. Throws kScript, showing the line, for anything outside the language.
+  explicit Script(std::string source, const Globals& globals = {});
+
+  // Runs it on this thread. Its own calls go through the process's worker.
   Value operator()(Arguments args, const Dict& kwargs = {}) const;
 
   ScriptStats stats() const;

@@ -101,6 +101,7 @@ class Worker {
   size_t pending_calls() const;
   size_t owned_values() const;
   size_t open_loans() const;
+  const std::shared_ptr<detail::WorkerState>& state() const { return state_; }
 
  private:
   std::vector<int> ranks_of(const std::vector<WorkerName>& workers) const;

@@ -68,7 +68,7 @@ void WorkerState::start() {
   gatherings_->add_services(services);
   loans_->add_services(services);
   RRefHandle::add_services(services, *this);
-  agent_->start(make_request_callback(agent_->self().name, std::move(services), owned_), loans_);
+  agent_->start(make_request_callback(shared_from_this(), std::move(services)), loans_);
 }
 
 void WorkerState::require_usable() const {

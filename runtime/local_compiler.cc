@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <poll.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -16,6 +15,7 @@
 #include "farcall/agent/agents.h"
 #include "farcall/core/process.h"
 #include "farcall/core/spawn.h"
+#include "farcall/rpc/compile_queue.h"
 #include "farcall/rpc/compile_service.h"
 #include "farcall/rpc/worker.h"
 
@@ -23,7 +23,6 @@ namespace farcall::detail {
 namespace {
 
 constexpr const char* kName = "farcall-compile-worker";
-constexpr int kNiceness = 10;
 
 // Found when the library is loaded, before the program can have changed its folder.
 const std::string& program_path() {
@@ -104,7 +103,7 @@ void retire_local_compiler() {
 }
 
 void serve_parent_as_compile_worker() {
-  setpriority(PRIO_PROCESS, 0, std::max(kNiceness, getpriority(PRIO_PROCESS, 0)));
+  lower_priority();
   Worker worker(join_pair(Fd(fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)), PairEnd::kServer, kName, 1),
                 Duration());
   worker.start();

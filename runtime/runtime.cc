@@ -5,6 +5,8 @@
 #include "farcall/agent/agents.h"
 #include "farcall/core/process.h"
 #include "farcall/cuda/cuda_backend.h"
+#include "farcall/jit/gpu/gpu_backend.h"
+#include "farcall/rpc/script_host.h"
 #include "farcall/runtime/group_settings.h"
 #include "farcall/runtime/local_compiler.h"
 #include "farcall/runtime/process_compiler.h"
@@ -12,11 +14,13 @@
 namespace farcall {
 namespace {
 
-// When the library is loaded, since tensors and scripts work without a group. Neither does anything
+// When the library is loaded, since tensors and scripts work without a group. None does anything
 // until it is used.
 [[maybe_unused]] const bool kWired = [] {
   detail::set_device_backend(detail::cuda_backend());
+  detail::jit::install_gpu_backend();
   detail::jit::set_compiler(detail::process_compiler());
+  detail::set_process_worker_finder(current_worker);
   return true;
 }();
 

@@ -23,7 +23,7 @@ constexpr std::array kFlags{
     // As the interpreter is built, so that the two round and wrap alike.
     "-ffp-contract=off", "-fwrapv",
     // These free the vectoriser, and change no value.
-    "-fno-math-errno", "-fno-trapping-math",
+    "-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd",
     // GCC would merge a sine and a cosine into one call that it cannot vectorise.
     "-fno-builtin-sin", "-fno-builtin-sinf", "-x", "c", "-"};
 

@@ -1,158 +1,302 @@
+// The loops of a kernel. They are plain C that the compiler is told to vectorise, so that one
+// scalar expression for each operator serves every instruction set.
+
 #include "farcall/jit/codegen/c_generator.h"
 
 #include <fmt/core.h>
 
-#include <cmath>
+#include <bit>
+
+#include "farcall/jit/codegen/c_steps.h"
+#include "farcall/jit/codegen/step_text.h"
 
 namespace farcall::detail::jit {
 namespace {
 
-// The build turns scalar_math.h into a string literal.
-constexpr std::string_view kPrelude =
-#include "scalar_math_text.inc"
-    ;
+constexpr int64_t kDefaultPartials = 32;  // Enough vectors to hide the latency of an addition.
+constexpr int64_t kDefaultTile = 1024;
+constexpr int64_t kMaxKeptBytes = 64 << 10;  // On the stack.
 
-// A variable holds a half as a float, rounded to the half's precision.
-std::string_view variable_type(DType dtype) {
-  switch (dtype) {
-    case DType::kBool:
-      return "uint8_t";
-    case DType::kInt32:
-      return "int32_t";
-    case DType::kInt64:
-      return "int64_t";
-    case DType::kFloat64:
-      return "double";
-    default:
-      return "float";
-  }
-}
+// A sum of floats moves on into a double after so many additions, so its error does not grow with
+// its length.
+constexpr int64_t kTurnsInFloat = 256;
 
-std::string_view element_type(DType dtype) {
-  return is_half(dtype) ? "uint16_t" : variable_type(dtype);
-}
-
-std::string loaded(DType dtype, const std::string& element) {
-  if (is_half(dtype)) return fmt::format("from_{}({})", to_string(dtype), element);
-  return dtype == DType::kBool ? element + " != 0" : element;
-}
-
-std::string stored(DType dtype, const std::string& value) {
-  return is_half(dtype) ? fmt::format("to_{}({})", to_string(dtype), value) : value;
-}
-
-std::string rounded(DType dtype, std::string_view value) {
-  if (dtype == DType::kBool) return fmt::format("({}) != 0", value);
-  const std::string cast = fmt::format("({})({})", variable_type(dtype), value);
-  return loaded(dtype, stored(dtype, cast));
-}
-
-std::string literal(const Value& number) {
-  if (number.kind() == Value::Kind::kBool) return number.as_bool() ? "1" : "0";
-  // Unsigned, because C has no literal for the lowest int64.
-  if (number.kind() == Value::Kind::kInt)
-    return fmt::format("{}u", static_cast<uint64_t>(number.as_int()));
-  const double real = number.as_float();
-  if (std::isnan(real)) return "__builtin_nan(\"\")";
-  if (std::isinf(real)) return real > 0 ? "__builtin_inf()" : "-__builtin_inf()";
-  return fmt::format("{:a}", real);
-}
-
-// Node n becomes the variable vn, and operand n of the block function the pointer pn.
-class KernelWriter {
+class RoutineWriter {
  public:
-  explicit KernelWriter(const Kernel& kernel) : types_(kernel.input_types) {
-    const Graph& body = kernel.body;
-    for (NodeId id = 0; id < body.input_count; ++id) write_input(id);
-    for (NodeId id = body.input_count; id < body.result; ++id) {
-      const Node& node = body.nodes[id];
-      types_.push_back(node.op != nullptr ? write_operator(id, node) : write_constant(id, node));
-    }
-    size_t pointer = body.input_count;
-    for (const NodeId output : body.nodes[body.result].operands) write_output(pointer++, output);
-  }
+  RoutineWriter(const Routine& routine, CText& text)
+      : routine_(routine), kernel_(routine.kernel), text_(text), steps_(routine, text) {}
 
-  // The loop is a function of its own because compilers heed `restrict` only on parameters.
-  std::string text(const std::string& symbol) const {
-    return fmt::format(
-        "\nstatic inline int {0}_loop(int64_t count{1}) {{\n"
-        "  int fault = 0;\n"
-        "{2}"
-        "  for (int64_t i = 0; i < count; ++i) {{\n"
-        "{3}"
-        "  }}\n"
-        "  return fault;\n"
-        "}}\n\n"
-        "int {0}(int64_t count, void* const* data) {{ return {0}_loop(count{4}); }}\n",
-        symbol, parameters_, before_loop_, loop_, arguments_);
+  void write(const std::string& symbol) {
+    text_.open(
+        fmt::format("int {}(void* const* pointers, const int64_t* parameters, int64_t begin, "
+                    "int64_t end, char* scratch)",
+                    symbol));
+    line("int fault = 0;");
+    for (size_t i = 0; i < kernel_.pointer_count; ++i) line("void* const m{0} = pointers[{0}];", i);
+    for (size_t i = 0; i < kernel_.parameter_count; ++i) {
+      if (!routine_.fixed[i]) line("const int64_t p{0} = parameters[{0}];", i);
+    }
+    routine_.schedule.across_rows ? write_across_rows() : write_along_rows();
+    line("return fault;");
+    text_.close();
   }
 
  private:
-  void add_pointer(size_t index, std::string_view qualifier, DType dtype) {
-    parameters_ += fmt::format(", {}{}* restrict p{}", qualifier, element_type(dtype), index);
-    arguments_ += fmt::format(", data[{}]", index);
+  template <class... Args>
+  void line(fmt::format_string<Args...> format, Args&&... args) {
+    text_.line(fmt::format(format, std::forward<Args>(args)...));
+  }
+  std::string text_of(Parameter parameter) const { return parameter_text(routine_, parameter); }
+  std::string_view type_of(StepId id) const { return value_type(steps_.step(id).dtype); }
+
+  // Opens a loop of `counter` over the first `rank` sizes of the rows, in row-major order.
+  void open_rows(std::string_view counter, std::string_view from, std::string_view condition,
+                 size_t rank) {
+    line("int64_t rest = {};", from);
+    for (size_t dim = rank; dim-- > 1;) {
+      line("int64_t r{0} = rest % {1}; rest /= {1};", dim, text_of(kernel_.sizes[dim]));
+    }
+    if (rank > 0) line("int64_t r0 = rest;");
+    text_.open(fmt::format("for (int64_t {0} = {1}; {2}; ++{0})", counter, from, condition));
   }
 
-  static std::string definition(NodeId id, DType dtype, const std::string& value) {
-    return fmt::format("  const {} v{} = {};\n", variable_type(dtype), id, value);
+  void close_rows(size_t rank) {
+    for (size_t dim = rank; dim-- > 1;) {
+      line("if (++r{0} < {1}) continue; else r{0} = 0;", dim, text_of(kernel_.sizes[dim]));
+    }
+    if (rank > 0) line("++r0;");
+    text_.close();
   }
 
-  void write_input(NodeId id) {
-    const DType dtype = types_[id].dtype;
-    add_pointer(id, "const ", dtype);
-    if (types_[id].kind == Type::Kind::kTensor) {
-      loop_ += "  " + definition(id, dtype, loaded(dtype, fmt::format("p{}[i]", id)));
-    } else {
-      before_loop_ += definition(id, dtype, loaded(dtype, fmt::format("p{}[0]", id)));
+  // Opens all of a phase's loops but the last, and names that one's length `count`.
+  void open_phase(size_t phase) {
+    const std::vector<Parameter>& sizes = kernel_.phases[phase].sizes;
+    text_.open("");
+    for (size_t dim = 0; dim < sizes.size(); ++dim) {
+      std::string size = text_of(sizes[dim]);
+      if (is_split(phase, dim)) {
+        line("const int64_t left = {} - r0 * {};", text_of(kernel_.split_total), size);
+        size = fmt::format("(left < {0} ? left : {0})", size);
+      }
+      if (dim + 1 == sizes.size()) return line("const int64_t count = {};", size);
+      text_.open(fmt::format("for (int64_t i{0} = 0; i{0} < {1}; ++i{0})", dim, size));
     }
   }
 
-  Type write_constant(NodeId id, const Node& node) {
-    const Type type = type_of(node.constant);
-    before_loop_ += definition(id, type.dtype, literal(node.constant));
-    return type;
+  void close_phase(size_t phase) {
+    for (size_t dim = 0; dim < kernel_.phases[phase].sizes.size(); ++dim) text_.close();
   }
 
-  Type write_operator(NodeId id, const Node& node) {
-    std::vector<Type> types;
-    for (const NodeId operand : node.operands) types.push_back(types_[operand]);
-    const Typing typing = infer_typing(*node.op, node.usage, types);
-    std::string operands;
-    for (size_t i = 0; i < types.size(); ++i) {
-      std::string value = fmt::format("v{}", node.operands[i]);
-      if (types[i].dtype != typing.rounded_to[i]) value = rounded(typing.rounded_to[i], value);
-      operands += fmt::format("{}{} = {}", i == 0 ? "" : ", ", "abc"[i], value);
+  bool is_split(size_t phase, size_t dim) const {
+    return kernel_.split_total != kZero && phase == 0 && dim == 0;
+  }
+
+  // The sums of floats in a phase, unless it is sure to add few to each of their `partials`.
+  std::vector<StepId> long_sums(size_t phase, int64_t partials) const {
+    const std::vector<Parameter>& sizes = kernel_.phases[phase].sizes;
+    double turns = 1;
+    for (const Parameter& size : sizes) {
+      const double length = static_cast<double>(routine_.fixed[size].value_or(INT64_MAX));
+      turns *=
+          &size == &sizes.back() ? std::max(1.0, length / static_cast<double>(partials)) : length;
     }
-    loop_ += fmt::format(
-        "    {1} v{0};\n"
-        "    {{ typedef {2} T; const T {3}; v{0} = {4}; }}\n",
-        id, variable_type(typing.result.dtype), variable_type(typing.formula->dtype), operands,
-        rounded(typing.result.dtype, typing.formula->expression));
-    return typing.result;
+    std::vector<StepId> sums = steps_.reductions(phase);
+    std::erase_if(sums, [&](StepId id) {
+      const Step& step = steps_.step(id);
+      return turns <= kTurnsInFloat || step.reduction != Reduction::kSum ||
+             step.dtype != DType::kFloat32;
+    });
+    return sums;
   }
 
-  void write_output(size_t pointer, NodeId id) {
-    add_pointer(pointer, "", types_[id].dtype);
-    loop_ += fmt::format("    p{}[i] = {};\n", pointer,
-                         stored(types_[id].dtype, fmt::format("v{}", id)));
+  // The vectorised loop, in which `counter` is `first` + `lane`.
+  void write_lanes(size_t phase, std::string_view counter, std::string_view first,
+                   std::string_view count, int copies = 1) {
+    const int bits = routine_.schedule.vector_bits;
+    if (steps_.can_vectorise(phase)) {
+      line("#pragma omp simd{}", bits >= 32 ? fmt::format(" simdlen({})", bits / 32) : "");
+    }
+    text_.open(fmt::format("for (int64_t lane = 0; lane < {}; ++lane)", count));
+    line("const int64_t {} = {} + lane;", counter, first);
+    for (int copy = 0; copy < copies; ++copy) steps_.write_varying(phase, copy);
+    text_.close();
   }
 
-  std::vector<Type> types_;  // For each node written so far.
-  std::string parameters_;
-  std::string arguments_;
-  std::string before_loop_;
-  std::string loop_;
+  void write_along_rows() {
+    open_rows("row", "begin", "row < end", kernel_.sizes.size());
+    for (size_t phase = 0; phase < kernel_.phases.size(); ++phase) {
+      if (kernel_.phases[phase].sizes.empty()) {
+        steps_.write_uniform(phase);
+        steps_.write_varying(phase);
+      } else {
+        write_phase_along(phase);
+      }
+    }
+    close_rows(kernel_.sizes.size());
+  }
+
+  // Leaves reduction n in an[0].
+  void write_fold(StepId id, int64_t partials) {
+    const Step& step = steps_.step(id);
+    for (int64_t half = partials / 2; half > 0; half /= 2) {
+      if (half >= 4) line("#pragma omp simd");
+      line(
+          "for (int64_t lane = 0; lane < {0}; ++lane) {{ const {1} x = a{2}[lane], y = a{2}[lane + "
+          "{0}]; "
+          "a{2}[lane] = {3}; }}",
+          half, type_of(id), id, reduction_text(step.reduction, step.dtype, "x", "y"));
+    }
+  }
+
+  void write_start(StepId id, std::string_view count) {
+    const Step& step = steps_.step(id);
+    line("#pragma omp simd");
+    line("for (int64_t lane = 0; lane < {}; ++lane) a{}[lane] = {};", count, id,
+         reduction_start(step.reduction, step.dtype));
+  }
+
+  void write_phase_along(size_t phase) {
+    const std::vector<Parameter>& sizes = kernel_.phases[phase].sizes;
+    const std::string counter = fmt::format("i{}", sizes.size() - 1);
+    const std::vector<StepId> reductions = steps_.reductions(phase);
+    const int64_t length =  // Or 0, if it is not known.
+        is_split(phase, sizes.size() - 1) ? 0 : routine_.fixed[sizes.back()].value_or(0);
+    int64_t block = routine_.schedule.block > 0 ? routine_.schedule.block : kDefaultPartials;
+    if (length > 0) block = std::min<int64_t>(block, std::bit_floor<uint64_t>(length));
+    const std::vector<StepId> sums = long_sums(phase, block);
+    const auto write_turn = [&](std::string_view lanes) {
+      write_lanes(phase, counter, "at", lanes);
+      if (sums.empty()) return;
+      text_.open(fmt::format("if (++turns{} % {} == 0)", phase, kTurnsInFloat));
+      for (const StepId id : sums) {
+        write_fold(id, block);
+        line("d{0} += a{0}[0];", id);
+        write_start(id, std::to_string(block));
+      }
+      text_.close();
+    };
+
+    for (const StepId id : reductions) {
+      line("{} a{}[{}] __attribute__((aligned(64)));", type_of(id), id, block);
+      write_start(id, std::to_string(block));
+    }
+    for (const StepId id : sums) line("double d{} = 0;", id);
+    if (!sums.empty()) line("uint32_t turns{} = 0;", phase);
+    open_phase(phase);
+    steps_.write_uniform(phase);
+    line("int64_t at = 0;");
+    const bool in_blocks = !reductions.empty() || routine_.schedule.unroll > 1;
+    if (in_blocks) {
+      text_.open(fmt::format("for (; at + {0} <= count; at += {0})", block));
+      write_turn(std::to_string(block));
+      text_.close();
+    }
+    if (!in_blocks || length == 0 || length % block != 0) write_turn("count - at");
+    close_phase(phase);
+    for (const StepId id : reductions) {
+      write_fold(id, block);
+      const bool is_long = std::ranges::find(sums, id) != sums.end();
+      line("const {0} v{1} = a{1}[0]{2};", type_of(id), id,
+           is_long ? fmt::format(" + d{}", id) : "");
+    }
+  }
+
+  // A line is the rows that differ only in their last counter. A tile is a stretch of that counter,
+  // which is taken through all lines before the next is begun.
+  void write_across_rows() {
+    const size_t last = kernel_.sizes.size() - 1;
+    const std::vector<StepId> kept = steps_.kept_for_later();
+    int64_t tile = routine_.schedule.tile;
+    if (!kept.empty()) {
+      const int64_t room = std::max<int64_t>(kMaxKeptBytes / 16 / std::ssize(kept), 1);
+      tile = std::min<int64_t>(tile > 0 ? tile : kDefaultTile, std::bit_floor<uint64_t>(room));
+    }
+    for (const StepId id : kept)
+      line("{} a{}[{}] __attribute__((aligned(64)));", type_of(id), id, tile);
+    line("const int64_t width = {};", text_of(kernel_.sizes[last]));
+    line("const int64_t first_line = {};", last == 0 ? "0" : "begin / width");
+    line("const int in_one_line = end <= (first_line + 1) * width;");
+    line("const int64_t stop = in_one_line ? end - first_line * width : width;");
+    const std::string step = tile > 0 ? std::to_string(tile) : "width";
+    text_.open(
+        fmt::format("for (int64_t start = in_one_line ? begin - first_line * width : 0; "
+                    "start < stop; start += {})",
+                    step));
+    line("const int64_t tile_end = start + {0} < stop ? start + {0} : stop;", step);
+    open_rows("line", "first_line", "line * width < end", last);
+    line("const int64_t from = begin - line * width > start ? begin - line * width : start;");
+    line(
+        "const int64_t lanes = (end - line * width < tile_end ? end - line * width : tile_end) - "
+        "from;");
+    text_.open("if (lanes > 0)");
+    for (size_t phase = 0; phase < kernel_.phases.size(); ++phase) {
+      kernel_.phases[phase].sizes.empty() ? write_rows_phase(phase)
+                                          : write_phase_across(phase, tile);
+    }
+    text_.close();
+    close_rows(last);
+    text_.close();
+  }
+
+  std::string last_row_counter() const { return fmt::format("r{}", kernel_.sizes.size() - 1); }
+
+  void write_rows_phase(size_t phase) {
+    steps_.write_uniform(phase);
+    write_lanes(phase, last_row_counter(), "from", "lanes");
+  }
+
+  void write_phase_across(size_t phase, int64_t tile) {
+    const std::string counter = fmt::format("i{}", kernel_.phases[phase].sizes.size() - 1);
+    const std::vector<StepId> sums = long_sums(phase, 1);
+    const auto write_turns = [&](int copies) {
+      text_.open(fmt::format("for (; {0} + {1} <= count; {0} += {1})", counter, copies));
+      for (int copy = 0; copy < copies; ++copy) steps_.write_uniform(phase, copy);
+      write_lanes(phase, last_row_counter(), "from", "lanes", copies);
+      if (!sums.empty()) {
+        text_.open(fmt::format("if (++turns % {} == 0)", kTurnsInFloat / copies));
+        for (const StepId id : sums) {
+          line(
+              "for (int64_t lane = 0; lane < lanes; ++lane) d{0}[lane] += a{0}[lane], a{0}[lane] = "
+              "0;",
+              id);
+        }
+        text_.close();
+      }
+      text_.close();
+    };
+
+    text_.open("");
+    for (const StepId id : steps_.reductions(phase)) write_start(id, "lanes");
+    for (const StepId id : sums) {
+      line("double d{0}[{1}]; for (int64_t lane = 0; lane < lanes; ++lane) d{0}[lane] = 0;", id,
+           tile);
+    }
+    line("uint32_t turns = 0;");
+    open_phase(phase);
+    line("int64_t {} = 0;", counter);
+    if (routine_.schedule.unroll > 1) write_turns(routine_.schedule.unroll);
+    write_turns(1);
+    close_phase(phase);
+    for (const StepId id : sums) {
+      line("for (int64_t lane = 0; lane < lanes; ++lane) a{0}[lane] += d{0}[lane];", id);
+    }
+    text_.close();
+  }
+
+  const Routine& routine_;
+  const Kernel& kernel_;
+  CText& text_;
+  CSteps steps_;
 };
 
 }  // namespace
 
-std::string generate_c(std::span<const Kernel> kernels) {
-  std::string text(kPrelude);
-  for (size_t i = 0; i < kernels.size(); ++i)
-    text += KernelWriter(kernels[i]).text(kernel_symbol(i));
-  return text;
+std::string generate_c(std::span<const Routine> routines) {
+  CText text;
+  text.line(prelude());
+  for (size_t i = 0; i < routines.size(); ++i)
+    RoutineWriter(routines[i], text).write(routine_symbol(i));
+  return text.take();
 }
-
-std::string kernel_symbol(size_t index) { return fmt::format("farcall_kernel_{}", index); }
 
 }  // namespace farcall::detail::jit

@@ -3,15 +3,15 @@
 #include <span>
 #include <string>
 
-#include "farcall/jit/fusion/fusion.h"
+#include "farcall/jit/fusion/kernel.h"
 
 namespace farcall::detail::jit {
 
-// C that includes no header and exports each kernel as a BlockFunction. Every operand is seen in
-// its own dtype, and those that are numbers or have no dimensions are read once. Equal kernels give
-// equal text. Throws kInvalidArgument if an operator does not take its operands' types.
-std::string generate_c(std::span<const Kernel> kernels);
+// Runs the rows in [begin, end). Returns nonzero after a fault.
+using RoutineFunction = int (*)(void* const* pointers, const int64_t* parameters, int64_t begin,
+                                int64_t end, char* scratch);
 
-std::string kernel_symbol(size_t index);
+// C that includes no header, and exports each routine as a RoutineFunction. They must be valid.
+std::string generate_c(std::span<const Routine> routines);
 
 }  // namespace farcall::detail::jit

@@ -3,13 +3,14 @@
 #include <fmt/core.h>
 
 #include "farcall/core/codec.h"
+#include "farcall/core/error.h"
 #include "farcall/jit/codegen/digest.h"
 
 namespace farcall::detail::jit {
 namespace {
 
 // Raise it with every change to the record, or to how kernels are called.
-constexpr int64_t kJobVersion = 1;
+constexpr int64_t kJobVersion = 2;
 
 void require(bool condition, std::string_view reason) {
   if (!condition) throw Error(ErrorKind::kInvalidArgument, std::string(reason));
@@ -20,31 +21,95 @@ const List& fields_of(const Value& record, size_t count) {
   return record.items();
 }
 
-Type type_from_value(const Value& value) {
-  const int64_t kind = fields_of(value, 2)[0].as_int();
-  const int64_t dtype = fields_of(value, 2)[1].as_int();
-  const Type type{static_cast<Type::Kind>(kind), static_cast<DType>(dtype)};
-  require(kind >= int64_t(Type::Kind::kNumber) && kind <= int64_t(Type::Kind::kTensor) &&
-              dtype == int64_t(type.dtype) && is_supported(type.dtype),
-          "an input has an unknown type");
-  return type;
+template <class T>
+T small_from(const Value& value, int64_t largest = INT32_MAX) {
+  require(value.as_int() >= 0 && value.as_int() <= largest, "a number is out of range");
+  return static_cast<T>(value.as_int());
 }
 
-Kernel kernel_from_value(const Value& value) {
-  Kernel kernel{graph_from_value(fields_of(value, 2)[0])};
-  for (const Value& type : value.items()[1].items())
-    kernel.input_types.push_back(type_from_value(type));
-  const Graph& body = kernel.body;
-  require(kernel.input_types.size() == body.input_count, "an input has no type");
-  require(body.result + 1 == body.nodes.size(), "a kernel does not end with its outputs");
-  for (const Node& node : body.nodes) {
-    require((node.kind == Node::Kind::kTuple) == (&node == &body.nodes.back()),
-            "a kernel's outputs must be its one tuple");
-    require(
-        node.kind != Node::Kind::kConstant || type_of(node.constant).kind == Type::Kind::kNumber,
-        "a constant is no number");
+template <class T>
+List list_of(const std::vector<T>& items, auto to_value) {
+  List values;
+  for (const T& item : items) values.emplace_back(to_value(item));
+  return values;
+}
+
+auto vector_from(const Value& list, auto from_value) {
+  std::vector<decltype(from_value(list))> items;
+  for (const Value& value : list.items()) items.push_back(from_value(value));
+  return items;
+}
+
+List ids_value(const std::vector<uint32_t>& ids) { return {ids.begin(), ids.end()}; }
+uint32_t id_from(const Value& value) { return small_from<uint32_t>(value, UINT32_MAX); }
+
+Value step_value(const Step& step) {
+  const Formula* formula = step.formula;
+  return List{static_cast<int>(step.kind),
+              static_cast<int>(step.dtype),
+              ids_value(step.operands),
+              step.parameter,
+              step.place.pointer,
+              step.place.scratch_offset,
+              ids_value(step.place.strides),
+              formula ? Value(List{formula->name, static_cast<int>(formula->dtype)}) : Value(),
+              static_cast<int>(step.reduction)};
+}
+
+Step step_from(const Value& value) {
+  const List& fields = fields_of(value, 9);
+  Step step{small_from<Step::Kind>(fields[0], static_cast<int>(Step::Kind::kReduce)),
+            small_from<DType>(fields[1], kDTypes.size() - 1),
+            vector_from(fields[2], id_from),
+            id_from(fields[3]),
+            {id_from(fields[4]), id_from(fields[5]), vector_from(fields[6], id_from)},
+            nullptr,
+            small_from<Reduction>(fields[8], static_cast<int>(Reduction::kMin))};
+  if (!fields[7].is_none()) {
+    const List& name = fields_of(fields[7], 2);
+    step.formula =
+        find_formula(name[0].as_string(), small_from<DType>(name[1], kDTypes.size() - 1));
+    require(step.formula != nullptr, "it names an unknown formula");
   }
-  return kernel;
+  return step;
+}
+
+Value routine_value(const Routine& routine) {
+  const auto& [kernel, fixed, schedule] = routine;
+  return List{
+      ids_value(kernel.sizes),
+      list_of(kernel.phases,
+              [](const Phase& phase) {
+                return List{ids_value(phase.sizes), list_of(phase.steps, step_value)};
+              }),
+      kernel.pointer_count,
+      kernel.scratch_bytes,
+      kernel.split_total,
+      list_of(fixed, [](std::optional<int64_t> each) { return each ? Value(*each) : Value(); }),
+      List{schedule.across_rows, schedule.tile, schedule.unroll, schedule.vector_bits,
+           schedule.block}};
+}
+
+Routine routine_from(const Value& value) {
+  const List& fields = fields_of(value, 7);
+  const List& schedule = fields_of(fields[6], 5);
+  Routine routine{
+      {vector_from(fields[0], id_from),
+       vector_from(fields[1],
+                   [](const Value& phase) {
+                     const List& both = fields_of(phase, 2);
+                     return Phase{vector_from(both[0], id_from), vector_from(both[1], step_from)};
+                   }),
+       id_from(fields[2]), static_cast<uint32_t>(fields[5].items().size()), id_from(fields[3]),
+       id_from(fields[4])},
+      vector_from(fields[5],
+                  [](const Value& each) {
+                    return each.is_none() ? std::nullopt : std::optional(each.as_int());
+                  }),
+      {schedule[0].as_bool(), small_from<int>(schedule[1]), small_from<int>(schedule[2]),
+       small_from<int>(schedule[3]), small_from<int>(schedule[4])}};
+  validate(routine);
+  return routine;
 }
 
 CompileJob job_from_fields(const List& fields) {
@@ -56,7 +121,7 @@ CompileJob job_from_fields(const List& fields) {
   require(fields.size() == 4, "it has the wrong number of fields");
   CompileJob job{{fields[1].as_string()}};
   for (const Value& feature : fields[2].items()) job.target.features.push_back(feature.as_string());
-  for (const Value& kernel : fields[3].items()) job.kernels.push_back(kernel_from_value(kernel));
+  job.routines = vector_from(fields[3], routine_from);
   return job;
 }
 
@@ -67,19 +132,12 @@ std::string seal_of(const Bytes& job, std::string_view library) {
 }  // namespace
 
 Bytes encode_job(const CompileJob& job) {
-  List kernels;
-  for (const Kernel& kernel : job.kernels) {
-    List types;
-    for (const Type type : kernel.input_types) {
-      types.emplace_back(List{static_cast<int>(type.kind), static_cast<int>(type.dtype)});
-    }
-    kernels.emplace_back(List{to_value(kernel.body), std::move(types)});
-  }
   const List features(job.target.features.begin(), job.target.features.end());
   Bytes bytes;
   std::vector<Tensor> no_tensors;
-  encode_list(List{kJobVersion, job.target.architecture, features, std::move(kernels)}, bytes.data,
-              no_tensors);
+  encode_list(
+      List{kJobVersion, job.target.architecture, features, list_of(job.routines, routine_value)},
+      bytes.data, no_tensors);
   return bytes;
 }
 

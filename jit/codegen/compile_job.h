@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "farcall/jit/codegen/target.h"
-#include "farcall/jit/fusion/fusion.h"
+#include "farcall/jit/fusion/kernel.h"
 
 // What travels to a compile worker, and what comes back.
 namespace farcall::detail::jit {
@@ -11,7 +11,7 @@ namespace farcall::detail::jit {
 // All that the machine code depends on. It holds no tensor data, and no name or text from a script.
 struct CompileJob {
   Target target;
-  std::vector<Kernel> kernels;
+  std::vector<Routine> routines;
 };
 
 // Equal jobs give equal bytes.

@@ -2,10 +2,9 @@
 
 #include <atomic>
 
-#include "farcall/jit/codegen/c_compiler.h"
-#include "farcall/jit/codegen/c_generator.h"
 #include "farcall/jit/codegen/compile_job.h"
 #include "farcall/jit/codegen/digest.h"
+#include "farcall/jit/codegen/platform.h"
 
 namespace farcall::detail::jit {
 namespace {
@@ -21,9 +20,10 @@ void set_compiler(Compiler& compiler) { installed_compiler = &compiler; }
 Compiler* current_compiler() { return installed_compiler; }
 
 Bytes run_compile_job(const Bytes& job) {
-  const CompileJob decoded = decode_job(job);
-  const std::string source = generate_c(decoded.kernels);
-  return seal_answer(job, build_library(source, decoded.target, kCompileTimeout));
+  const auto [target, routines] = decode_job(job);
+  const Platform& platform = platform_for(target);
+  return seal_answer(job,
+                     platform.build(platform.generate(routines, target), target, kCompileTimeout));
 }
 
 Bytes run_compile_job_once(const Bytes& job, const KernelCache& cache) {
@@ -35,9 +35,10 @@ Bytes run_compile_job_once(const Bytes& job, const KernelCache& cache) {
 }
 
 std::string fingerprint(const Bytes& job) {
-  const CompileJob decoded = decode_job(job);
-  std::string inputs = digest(job.data) + digest(generate_c(decoded.kernels));
-  for (const std::string& flag : build_flags(decoded.target)) inputs += " " + flag;
+  const auto [target, routines] = decode_job(job);
+  const Platform& platform = platform_for(target);
+  std::string inputs = digest(job.data) + digest(platform.generate(routines, target));
+  for (const std::string& flag : platform.flags(target)) inputs += " " + flag;
   return digest(inputs);
 }
 

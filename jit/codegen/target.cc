@@ -25,7 +25,9 @@ std::vector<Feature> known_features() {
   // Before 2.35, libmvec lacks erf, log1p and tanh.
   const bool libmvec = strverscmp(gnu_get_libc_version(), "2.35") >= 0;
   return {{"sse4.2", {"-msse4.2"}, static_cast<bool>(__builtin_cpu_supports("sse4.2"))},
-          {"avx2", {"-mavx2"}, static_cast<bool>(__builtin_cpu_supports("avx2"))},
+          {"avx2",
+           {"-mavx2", "-mfma"},
+           __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
           {"avx512", {"-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"}, avx512},
           {"libmvec", {"-DHAS_LIBMVEC", "-lmvec"}, libmvec}};
 #else

@@ -1,119 +1,112 @@
 #include "farcall/jit/fusion/fusion.h"
 
-#include <map>
-#include <set>
+#include <algorithm>
 
-#include "farcall/jit/language/interpreter.h"
+#include "farcall/jit/fusion/passes.h"
+#include "farcall/jit/ops/type.h"
 
 namespace farcall::detail::jit {
 namespace {
 
-class Fuser {
- public:
-  explicit Fuser(const Graph& graph)
-      : graph_(graph), fused_(graph.nodes.size()), sources_(graph.nodes.size()) {}
+constexpr size_t kNowhere = SIZE_MAX;
 
-  Fusion run(const List& inputs) {
-    List values = make_frame(graph_, inputs);
-    for (NodeId id = 0; id < graph_.nodes.size(); ++id) plan_.types.push_back(place(id, values));
-    std::vector<Kernel> kernels;
-    for (const auto& [sources, outputs] : outputs_by_sources()) {
-      plan_.launches.push_back({.outputs = {outputs.begin(), outputs.end()}});
-      kernels.push_back(extract(plan_.launches.back()));
-    }
-    return {std::move(plan_), std::move(kernels)};
-  }
-
- private:
-  using Ids = std::set<NodeId>;
-
-  // Decides when a node runs, and returns its type. Numbers are computed rather than inferred,
-  // since the type of 2 ** n depends on n.
-  Type place(NodeId id, List& values) {
-    const Node& node = graph_.nodes[id];
-    if (node.kind == Node::Kind::kInput) {
-      if (type_of(values[id]).kind == Type::Kind::kTensor) sources_[id] = {id};
-      return type_of(values[id]);
-    }
-    if (node.kind == Node::Kind::kTuple) {
-      plan_.after.push_back(id);
-      return {};
-    }
-    std::vector<Type> operands;
-    for (const NodeId operand : node.operands) {
-      operands.push_back(plan_.types[operand]);
-      sources_[id].insert(sources_[operand].begin(), sources_[operand].end());
-    }
-    if (node.kind == Node::Kind::kConstant || gives_number(node.usage, operands)) {
-      plan_.before.push_back(id);
-      values[id] = evaluate(node, values);
-      return type_of(values[id]);
-    }
-    fused_[id] = true;
-    const Ids& target = sources_[node.operands[0]];
-    if (node.usage == Usage::kInPlace && operands[0].is_tensor() && target != sources_[id]) {
-      plan_.guards.push_back(
-          {{target.begin(), target.end()}, {sources_[id].begin(), sources_[id].end()}});
-    }
-    return infer_typing(*node.op, node.usage, operands).result;
-  }
-
-  // Outputs that come from the same tensors have the same sizes in every call, so they can share a
-  // kernel.
-  std::map<Ids, Ids> outputs_by_sources() const {
-    std::map<Ids, Ids> groups;
-    const auto add = [&](NodeId id) {
-      if (fused_[id]) groups[sources_[id]].insert(id);
-    };
-    add(graph_.result);
-    for (const NodeId tuple : plan_.after) {
-      for (const NodeId item : graph_.nodes[tuple].operands) add(item);
-    }
-    return groups;
-  }
-
-  // Copies out what the launch's outputs need, and fills in its inputs.
-  Kernel extract(FusionPlan::Launch& launch) const {
-    Ids needed(launch.outputs.begin(), launch.outputs.end());
-    for (NodeId id = graph_.nodes.size(); id-- > 0;) {
-      if (!fused_[id] || !needed.contains(id)) continue;
-      needed.insert(graph_.nodes[id].operands.begin(), graph_.nodes[id].operands.end());
-    }
-    Kernel kernel;
-    std::map<NodeId, NodeId> inner_ids;
-    // In the order of use, so that the output is laid out like the tensor that the interpreter
-    // would have followed.
-    for (const NodeId id : needed) {
-      if (!fused_[id]) continue;
-      for (const NodeId operand : graph_.nodes[id].operands) {
-        const bool is_inner =
-            fused_[operand] || graph_.nodes[operand].kind == Node::Kind::kConstant;
-        if (is_inner || inner_ids.contains(operand)) continue;
-        inner_ids[operand] = kernel.body.add({Node::Kind::kInput});
-        kernel.input_types.push_back(plan_.types[operand]);
-        launch.inputs.push_back(operand);
+template <class AnyGroup>
+void for_each_memory_term(AnyGroup& group, auto visit) {
+  for (auto& phase : group.phases) {
+    for (auto& statement : phase) {
+      for (auto& term : statement.terms) {
+        if (term.is_memory()) visit(statement, term);
       }
     }
-    kernel.body.input_count = launch.inputs.size();
-    const auto copy = [&](Node node) {
-      for (NodeId& operand : node.operands) operand = inner_ids[operand];
-      return kernel.body.add(std::move(node));
-    };
-    for (const NodeId id : needed) {
-      if (!inner_ids.contains(id)) inner_ids[id] = copy(graph_.nodes[id]);
-    }
-    kernel.body.result = copy({Node::Kind::kTuple, launch.outputs});
-    return kernel;
   }
+}
 
-  const Graph& graph_;
-  FusionPlan plan_;
-  std::vector<bool> fused_;
-  std::vector<Ids> sources_;  // For each node, the inputs that give it its sizes.
-};
+// For each buffer, whether it is a temporary that one kernel has to itself.
+std::vector<bool> private_buffers(const std::vector<Group>& groups,
+                                  const std::vector<Buffer>& buffers) {
+  std::vector<bool> is_private(buffers.size());
+  std::vector<const Group*> first_user(buffers.size());
+  for (const Group& group : groups) {
+    for_each_memory_term(group, [&](const Statement&, const Term& term) {
+      if (first_user[term.buffer] == nullptr) first_user[term.buffer] = &group;
+      is_private[term.buffer] = first_user[term.buffer] == &group && !group.is_matmul() &&
+                                buffers[term.buffer].role == Buffer::Role::kTemporary;
+    });
+  }
+  return is_private;
+}
+
+// A half that never leaves its kernel stays a float, unless the script has asked for the rounding
+// by converting to it.
+void widen_halves(std::vector<Group>& groups, std::vector<Buffer>& buffers,
+                  std::vector<bool> widens) {
+  for (const Group& group : groups) {
+    for_each_memory_term(group, [&](const Statement& statement, const Term& term) {
+      const bool converts = statement.kind == Statement::Kind::kCopy && &term == &statement.out() &&
+                            statement.terms[1].dtype != term.dtype;
+      if (converts || !is_half(term.dtype)) widens[term.buffer] = false;
+    });
+  }
+  for (Group& group : groups) {
+    for_each_memory_term(group, [&](const Statement&, Term& term) {
+      if (!widens[term.buffer]) return;
+      if (term.rounded_to == term.dtype) term.rounded_to = DType::kFloat32;
+      buffers[term.buffer].dtype = term.dtype = DType::kFloat32;
+    });
+  }
+}
+
+void plan_memory(Fusion& fusion) {
+  std::vector<size_t> last_user(fusion.buffers.size(), kNowhere);
+  for (size_t index = 0; index < fusion.tasks.size(); ++index) {
+    Task& task = fusion.tasks[index];
+    for (const BufferId buffer : task.buffers()) {
+      if (fusion.buffers[buffer].role == Buffer::Role::kInput) continue;
+      if (std::exchange(last_user[buffer], index) == kNowhere) task.to_allocate.push_back(buffer);
+    }
+  }
+  for (BufferId buffer = 0; buffer < fusion.buffers.size(); ++buffer) {
+    const Buffer::Role role = fusion.buffers[buffer].role;
+    if (role == Buffer::Role::kTemporary && last_user[buffer] != kNowhere) {
+      fusion.tasks[last_user[buffer]].to_free.push_back(buffer);
+    } else if (role == Buffer::Role::kResult && last_user[buffer] == kNowhere &&
+               !fusion.tasks.empty()) {
+      fusion.tasks.back().to_allocate.push_back(buffer);  // It is empty, or was never written.
+    }
+  }
+}
 
 }  // namespace
 
-Fusion fuse(const Graph& graph, const List& inputs) { return Fuser(graph).run(inputs); }
+std::vector<BufferId> Task::buffers() const {
+  std::vector<BufferId> all;
+  for (const Arguments::Pointer& pointer : arguments.pointers) all.push_back(pointer.buffer);
+  if (!matmul) return all;
+  for (const Term& term : matmul->terms) all.push_back(term.buffer);
+  return all;
+}
+
+Fusion fuse(Trace trace, const DeviceLimits& limits) {
+  simplify(trace);
+  std::vector<Group> groups = group_statements(trace, limits);
+  const std::vector<bool> is_private = private_buffers(groups, trace.buffers);
+  widen_halves(groups, trace.buffers, is_private);
+
+  Fusion fusion{std::move(trace.buffers)};
+  for (Group& group : groups) {
+    if (group.is_matmul()) {
+      fusion.tasks.push_back({group.first()});
+    } else {
+      auto [kernel, arguments] = build_kernel(group, is_private, limits);
+      if (kernel.phases.empty()) continue;
+      const size_t index = std::ranges::find(fusion.kernels, kernel) - fusion.kernels.begin();
+      if (index == fusion.kernels.size()) fusion.kernels.push_back(std::move(kernel));
+      fusion.tasks.push_back({std::nullopt, index, std::move(arguments), group.rows()});
+    }
+    fusion.groups.push_back(std::move(group));
+  }
+  plan_memory(fusion);
+  return fusion;
+}
 
 }  // namespace farcall::detail::jit

@@ -1,45 +1,31 @@
 #pragma once
 
-#include <vector>
-
-#include "farcall/jit/language/graph.h"
+#include "farcall/jit/fusion/kernel_builder.h"
 
 namespace farcall::detail::jit {
 
-// One pass over memory: elementwise operators, from typed inputs to a tuple of equally sized
-// outputs.
-struct Kernel {
-  Graph body;
-  std::vector<Type> input_types;
+// One launch of a kernel, or one matrix product.
+struct Task {
+  std::optional<Statement> matmul;
+  size_t kernel = 0;
+  Arguments arguments;
+  int64_t rows = 0;
+  std::vector<BufferId> to_allocate;  // Before it runs.
+  std::vector<BufferId> to_free;      // Afterwards.
+
+  // All that it reads or writes, some perhaps twice.
+  std::vector<BufferId> buffers() const;
 };
 
-// How a graph runs as kernels, for one set of argument types and any sizes. The ids are the
-// graph's.
-struct FusionPlan {
-  struct Launch {
-    std::vector<NodeId> inputs;
-    std::vector<NodeId> outputs;
-  };
-
-  // For x += y, whose x must be as large as x + y: the tensors that those two are computed from.
-  struct SizeGuard {
-    std::vector<NodeId> target;
-    std::vector<NodeId> result;
-  };
-
-  std::vector<Type> types;  // For each node.
-  std::vector<SizeGuard> guards;
-  std::vector<NodeId> before;  // Constants and arithmetic on numbers, which are interpreted.
-  std::vector<Launch> launches;
-  std::vector<NodeId> after;  // Tuples.
-};
-
+// How a trace runs as kernels.
 struct Fusion {
-  FusionPlan plan;
-  std::vector<Kernel> kernels;  // For each launch. None if no operator gives a tensor.
+  std::vector<Buffer> buffers;
+  std::vector<Kernel> kernels;  // No two are equal.
+  std::vector<Task> tasks;
+  std::vector<Group> groups;  // For each task, what it stands for.
 };
 
-// `inputs` are those of a call that the interpreter has answered. Nothing of them is kept.
-Fusion fuse(const Graph& graph, const List& inputs);
+// `trace` has statements, all on a device with those limits.
+Fusion fuse(Trace trace, const DeviceLimits& limits);
 
 }  // namespace farcall::detail::jit

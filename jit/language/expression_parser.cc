@@ -1,7 +1,8 @@
 #include "farcall/jit/language/expression_parser.h"
 
 #include <array>
-#include <charconv>
+
+#include "farcall/jit/language/literals.h"
 
 namespace farcall::detail::jit {
 namespace {
@@ -12,27 +13,50 @@ constexpr int kMaxNesting = 200;
 constexpr int kMaxHeight = 500;
 constexpr std::string_view kTooDeep = "this expression is too deep. Assign parts of it to names.";
 
-enum Precedence { kComparison, kOr, kXor, kAnd, kSum, kProduct, kPrefix, kPower };
+enum Level {
+  kChoice,
+  kOr,
+  kAnd,
+  kNot,
+  kComparison,
+  kBitOr,
+  kBitXor,
+  kBitAnd,
+  kShift,
+  kSum,
+  kProduct,
+  kPrefix,
+  kPower
+};
 
 struct Infix {
   std::string_view symbol;
   std::string_view name;
-  Precedence precedence;
+  Level level;
 };
 
-constexpr std::array<Infix, 16> kInfixes{{
+constexpr std::array<Infix, 25> kInfixes{{
+    {"if", "", kChoice},
+    {"or", "or", kOr},
+    {"and", "and", kAnd},
     {"==", "eq", kComparison},
     {"!=", "ne", kComparison},
     {"<", "lt", kComparison},
     {"<=", "le", kComparison},
     {">", "gt", kComparison},
     {">=", "ge", kComparison},
-    {"|", "bitwise_or", kOr},
-    {"^", "bitwise_xor", kXor},
-    {"&", "bitwise_and", kAnd},
+    {"is", "is", kComparison},
+    {"in", "in", kComparison},
+    {"not", "not in", kComparison},
+    {"|", "bitwise_or", kBitOr},
+    {"^", "bitwise_xor", kBitXor},
+    {"&", "bitwise_and", kBitAnd},
+    {"<<", "bitwise_left_shift", kShift},
+    {">>", "bitwise_right_shift", kShift},
     {"+", "add", kSum},
     {"-", "sub", kSum},
     {"*", "mul", kProduct},
+    {"@", "matmul", kProduct},
     {"/", "div", kProduct},
     {"//", "floor_divide", kProduct},
     {"%", "remainder", kProduct},
@@ -46,70 +70,40 @@ const Infix* find_infix(std::string_view symbol) {
   return nullptr;
 }
 
-template <class T, class... Base>
-std::optional<Value> read_whole(std::string_view digits, Base... base) {
-  T number{};
-  const char* end = digits.data() + digits.size();
-  const std::from_chars_result result = std::from_chars(digits.data(), end, number, base...);
-  if (result.ec != std::errc() || result.ptr != end) return std::nullopt;
-  return number;
-}
-
-std::optional<Value> number_value(std::string_view text) {
-  std::string digits(text);
-  std::erase(digits, '_');
-  if (digits.size() > 2 && digits[0] == '0') {
-    for (const auto& [letter, base] : {std::pair{'x', 16}, {'o', 8}, {'b', 2}}) {
-      if ((digits[1] | ' ') == letter) return read_whole<int64_t>(digits.substr(2), base);
-    }
-  }
-  if (digits.find_first_of(".eE") != std::string::npos) return read_whole<double>(digits);
-  return read_whole<int64_t>(digits);
-}
-
-// Escapes are left as written: a string only ever selects an operator's option.
-std::string_view string_contents(std::string_view text) {
-  text.remove_prefix(text.find_first_of("'\""));
-  const size_t quotes = text.size() >= 6 && text[1] == text[0] ? 3 : 1;
-  return text.substr(quotes, text.size() - 2 * quotes);
-}
-
 class ExpressionParser {
  public:
   explicit ExpressionParser(TokenReader& tokens) : tokens_(tokens) {}
 
-  Expression list() {
-    Expression first = binary(kComparison);
+  Expression list(int lowest) {
+    Expression first = item(lowest);
     if (!tokens_.at(",")) return first;
     Expression tuple{Kind::kTuple, first.offset};
     attach(tuple, std::move(first));
-    while (tokens_.accept(",") && !at_end_of_list()) attach(tuple, binary(kComparison));
+    while (tokens_.accept(",") && !at_end_of_list()) attach(tuple, item(lowest));
     return tuple;
   }
 
   // Takes operators that bind at least as tightly as `lowest`.
   Expression binary(int lowest) {
     if (++nesting_ > kMaxNesting) tokens_.fail(tokens_.peek().offset, kTooDeep);
-    Expression left = prefixed();
-    bool compared = false;
-    while (const Infix* infix = find_infix(tokens_.peek().text)) {
-      if (infix->precedence < lowest) break;
-      Expression both{Kind::kOperator, tokens_.take().offset, infix->name};
-      if (infix->precedence == kComparison && std::exchange(compared, true)) {
-        tokens_.fail(both.offset, "comparisons cannot be chained. Write (a < b) & (b < c).");
-      }
-      attach(both, std::move(left));
-      attach(both, binary(infix->precedence == kPower ? kPrefix : infix->precedence + 1));
-      left = std::move(both);
+    Expression left = prefixed(lowest);
+    for (const Infix* infix = next_infix(); infix != nullptr && infix->level >= lowest;
+         infix = next_infix()) {
+      Expression whole{Kind::kOperator, tokens_.peek().offset, infix->name};
+      attach(whole, std::move(left));
+      read_operands(whole, *infix);
+      left = std::move(whole);
     }
     --nesting_;
     return left;
   }
 
  private:
+  const Infix* next_infix() const { return find_infix(tokens_.peek().text); }
+
   bool at_end_of_list() const {
-    return tokens_.at(Token::Kind::kNewline) || tokens_.at(")") || tokens_.at("=") ||
-           tokens_.at(";");
+    return tokens_.at(Token::Kind::kNewline) || tokens_.at("=") || tokens_.at(";") ||
+           tokens_.at(":") || tokens_.at("in");
   }
 
   void attach(Expression& whole, Expression part) const {
@@ -118,72 +112,172 @@ class ExpressionParser {
     whole.parts.push_back(std::move(part));
   }
 
-  Expression prefixed() {
-    if (tokens_.accept("+")) return binary(kPrefix);
-    if (!tokens_.at("-") && !tokens_.at("~")) return suffixed();
-    const Token& symbol = tokens_.take();
-    Expression whole{Kind::kOperator, symbol.offset, symbol.text == "-" ? "neg" : "bitwise_not"};
-    attach(whole, binary(kPrefix));
+  Expression around(Expression whole, int lowest) {
+    attach(whole, binary(lowest));
     return whole;
+  }
+
+  void read_operands(Expression& whole, const Infix& infix) {
+    if (infix.level == kComparison) {
+      whole.kind = Kind::kChain;
+      while (next_infix() != nullptr && next_infix()->level == kComparison) {
+        attach(whole, comparison());
+      }
+    } else if (infix.level == kOr || infix.level == kAnd) {
+      whole.kind = Kind::kLogic;
+      while (tokens_.accept(infix.symbol)) attach(whole, binary(infix.level + 1));
+    } else if (tokens_.take().text == "if") {
+      whole.kind = Kind::kChoice;
+      attach(whole, binary(kOr));
+      tokens_.expect("else");
+      attach(whole, binary(kChoice));
+    } else {
+      attach(whole, binary(infix.level == kPower ? kPrefix : infix.level + 1));
+    }
+  }
+
+  Expression comparison() {
+    std::string_view name = next_infix()->name;
+    const Offset offset = tokens_.take().offset;
+    if (name == "not in") tokens_.expect("in");
+    if (name == "is" && tokens_.accept("not")) name = "is not";
+    return around({Kind::kComparison, offset, name}, kBitOr);
+  }
+
+  Expression item(int lowest = kChoice) {
+    if (!tokens_.at("*")) return binary(lowest);
+    return around({Kind::kStarred, tokens_.take().offset}, std::max<int>(lowest, kOr));
+  }
+
+  Expression prefixed(int lowest) {
+    const Offset offset = tokens_.peek().offset;
+    if (lowest <= kNot && tokens_.accept("not")) return around({Kind::kNot, offset}, kNot);
+    if (tokens_.accept("+")) return around({Kind::kOperator, offset, "positive"}, kPrefix);
+    if (tokens_.accept("-")) return around({Kind::kOperator, offset, "neg"}, kPrefix);
+    if (tokens_.accept("~")) return around({Kind::kOperator, offset, "bitwise_not"}, kPrefix);
+    return suffixed();
   }
 
   Expression suffixed() {
     Expression inner = atom();
-    while (tokens_.at(".") || tokens_.at("(")) {
-      const bool is_call = tokens_.take().text == "(";
-      Expression outer =
-          is_call ? Expression{Kind::kCall, inner.offset}
-                  : Expression{Kind::kAttribute, tokens_.peek().offset, tokens_.expect_name()};
+    while (tokens_.at(".") || tokens_.at("(") || tokens_.at("[")) {
+      const Token& symbol = tokens_.take();
+      Expression outer{Kind::kCall, inner.offset};
       attach(outer, std::move(inner));
-      if (is_call) read_arguments(outer);
+      if (symbol.text == "(") {
+        until(")", [&] { read_argument(outer); });
+      } else if (symbol.text == "[") {
+        outer.kind = Kind::kIndex;
+        outer.offset = symbol.offset;
+        if (tokens_.at("]")) tokens_.fail_expecting("an index");
+        until("]", [&] { attach(outer, subscript()); });
+      } else {
+        outer.kind = Kind::kAttribute;
+        outer.offset = tokens_.peek().offset;
+        outer.name = tokens_.expect_name();
+      }
       inner = std::move(outer);
     }
     return inner;
   }
 
-  void read_arguments(Expression& call) {
-    while (!tokens_.accept(")")) {
-      const Offset offset = tokens_.peek().offset;
-      if (tokens_.at("*") || tokens_.at("**")) {
-        tokens_.fail(offset, "scripts cannot unpack arguments. Write each one out.");
+  // Items with commas between them, and then the bracket.
+  void until(std::string_view bracket, auto read_item) {
+    while (!tokens_.accept(bracket)) {
+      read_item();
+      if (!tokens_.at(bracket) && !tokens_.accept(",")) {
+        tokens_.fail_expecting("',' or '" + std::string(bracket) + "'");
       }
-      std::string_view keyword;
-      if (tokens_.peek(1).text == "=") {
-        keyword = tokens_.expect_name();
-        tokens_.take();
-      } else if (!call.parts.back().keyword.empty()) {
-        tokens_.fail(offset, "positional arguments must come before keyword arguments");
-      }
-      attach(call, binary(kComparison));
-      call.parts.back().keyword = keyword;
-      if (!tokens_.at(")") && !tokens_.accept(",")) tokens_.fail_expecting("',' or ')'");
     }
   }
 
-  Expression atom() {
-    const Token& token = tokens_.peek();
-    const auto literal = [&](Value value) {
-      return Expression{.kind = Kind::kLiteral, .offset = token.offset, .value = std::move(value)};
+  void refuse_double_star() const {
+    if (!tokens_.at("**")) return;
+    tokens_.fail(tokens_.peek().offset, "scripts cannot unpack a dict. Write each entry out.");
+  }
+
+  void read_argument(Expression& call) {
+    refuse_double_star();
+    const Offset offset = tokens_.peek().offset;
+    if (tokens_.peek(1).text == "=") {
+      const std::string_view keyword = tokens_.expect_name();
+      tokens_.take();
+      attach(call, binary(kChoice));
+      call.parts.back().keyword = keyword;
+      return;
+    }
+    if (!call.parts.back().keyword.empty()) {
+      tokens_.fail(offset, "positional arguments must come before keyword arguments");
+    }
+    Expression element{Kind::kList, offset};
+    attach(element, item());
+    attach(call,
+           tokens_.at("for") ? comprehension(std::move(element)) : std::move(element.parts[0]));
+  }
+
+  Expression subscript() {
+    Expression slice{Kind::kSlice, tokens_.peek().offset};
+    if (tokens_.accept("...")) return {Kind::kEllipsis, slice.offset};
+    do {
+      const bool is_left_out =
+          tokens_.at(":") || (!slice.parts.empty() && tokens_.at(",")) || tokens_.at("]");
+      attach(slice, is_left_out ? Expression{Kind::kLiteral, slice.offset} : binary(kChoice));
+    } while (slice.parts.size() < 3 && tokens_.accept(":"));
+    if (slice.parts.size() == 1) return std::move(slice.parts[0]);
+    slice.parts.resize(3);
+    return slice;
+  }
+
+  Expression comprehension(Expression element) {
+    Expression whole{Kind::kComprehension, element.offset};
+    attach(whole, std::move(element));
+    while (tokens_.at("for") || tokens_.at("if")) {
+      Expression clause{tokens_.at("for") ? Kind::kForClause : Kind::kIfClause,
+                        tokens_.take().offset};
+      if (clause.kind == Kind::kForClause) {
+        attach(clause, list(kBitOr));
+        tokens_.expect("in");
+      }
+      attach(whole, around(std::move(clause), kOr));
+    }
+    return whole;
+  }
+
+  Expression display(Kind kind, std::string_view bracket) {
+    Expression whole{kind, tokens_.take().offset};
+    const auto read_element = [&] {
+      refuse_double_star();
+      attach(whole, item());
+      if (kind != Kind::kDict) return;
+      if (!tokens_.accept(":")) tokens_.fail(whole.offset, "scripts have no sets. Use a tuple.");
+      attach(whole, binary(kChoice));
     };
-    if (tokens_.accept("None")) return literal({});
-    if (tokens_.accept("True")) return literal(true);
-    if (tokens_.accept("False")) return literal(false);
-    if (tokens_.accept(Token::Kind::kNumber)) {
-      if (auto number = number_value(token.text)) return literal(std::move(*number));
-      tokens_.fail(token.offset, "this number is not a valid int64 or float64");
+    if (tokens_.accept(bracket)) return whole;
+    read_element();
+    if (tokens_.accept(",")) {
+      until(bracket, read_element);
+      return whole;
     }
-    if (tokens_.at(Token::Kind::kString)) {
-      std::string text;
-      while (tokens_.at(Token::Kind::kString)) text += string_contents(tokens_.take().text);
-      return literal(std::move(text));
+    if (tokens_.at("for")) {
+      if (kind == Kind::kTuple) whole.kind = Kind::kList;
+      whole = comprehension(std::move(whole));
     }
-    if (tokens_.accept("(")) {
-      Expression inner = tokens_.at(")") ? Expression{Kind::kTuple, token.offset} : list();
-      tokens_.expect(")");
-      return inner;
-    }
+    if (!tokens_.accept(bracket)) tokens_.fail_expecting("',' or '" + std::string(bracket) + "'");
+    return whole.kind == Kind::kTuple ? std::move(whole.parts[0]) : std::move(whole);
+  }
+
+  Expression atom() {
+    const Offset offset = tokens_.peek().offset;
+    if (tokens_.accept("None")) return {Kind::kLiteral, offset};
+    if (tokens_.accept("True")) return {.offset = offset, .value = true};
+    if (tokens_.accept("False")) return {.offset = offset, .value = false};
+    if (tokens_.at(Token::Kind::kNumber)) return parse_number(tokens_);
+    if (tokens_.at(Token::Kind::kString)) return parse_strings(tokens_);
+    if (tokens_.at("(")) return display(Kind::kTuple, ")");
+    if (tokens_.at("[")) return display(Kind::kList, "]");
+    if (tokens_.at("{")) return display(Kind::kDict, "}");
     if (!tokens_.at(Token::Kind::kName)) tokens_.fail_expecting("a value");
-    return {Kind::kName, token.offset, tokens_.expect_name()};
+    return {Kind::kName, offset, tokens_.expect_name()};
   }
 
   TokenReader& tokens_;
@@ -193,14 +287,16 @@ class ExpressionParser {
 }  // namespace
 
 Expression parse_expression(TokenReader& tokens) {
-  return ExpressionParser(tokens).binary(kComparison);
+  return ExpressionParser(tokens).binary(kChoice);
 }
-
-Expression parse_expression_list(TokenReader& tokens) { return ExpressionParser(tokens).list(); }
+Expression parse_expression_list(TokenReader& tokens) {
+  return ExpressionParser(tokens).list(kChoice);
+}
+Expression parse_targets(TokenReader& tokens) { return ExpressionParser(tokens).list(kBitOr); }
 
 std::string_view infix_operator(std::string_view symbol) {
   const Infix* infix = find_infix(symbol);
-  return infix != nullptr ? infix->name : std::string_view();
+  return infix != nullptr && infix->level > kComparison ? infix->name : std::string_view();
 }
 
 }  // namespace farcall::detail::jit

@@ -1,5 +1,6 @@
 #include "farcall/jit/language/globals.h"
 
+#include <algorithm>
 #include <array>
 #include <limits>
 #include <numbers>
@@ -9,35 +10,29 @@
 namespace farcall::detail::jit {
 namespace {
 
+using Kind = Global::Kind;
+
 template <class T, size_t kSize>
 using Table = std::array<std::pair<std::string_view, T>, kSize>;
 
-constexpr Table<std::string_view, 7> kUsualNames{{
+constexpr Table<std::string_view, 5> kUsualNames{{
     {"torch", "torch"},
     {"F", "torch.nn.functional"},
     {"rpc", "farcall"},
     {"farcall", "farcall"},
     {"math", "math"},
-    {"abs", "builtins.abs"},
-    {"float", "builtins.float"},
 }};
 
-constexpr Table<double, 4> kConstants{{
+constexpr Table<double, 5> kConstants{{
     {"pi", std::numbers::pi},
+    {"tau", 2 * std::numbers::pi},
     {"e", std::numbers::e},
     {"inf", std::numeric_limits<double>::infinity()},
     {"nan", std::numeric_limits<double>::quiet_NaN()},
 }};
 
-constexpr Table<Usage, 7> kOperatorModules{{
-    {"torch", Usage::kTorch},
-    {"torch.nn.functional", Usage::kTorch},
-    {"torch._C._nn", Usage::kTorch},  // Where F.gelu says it is from.
-    {"torch.special", Usage::kTorch},
-    {"farcall.ops", Usage::kTorch},
-    {"math", Usage::kPython},
-    {"builtins", Usage::kPython},
-}};
+constexpr std::array<std::string_view, 5> kOperatorModules{
+    "torch", "torch.nn.functional", "torch.special", "torch.linalg", "farcall.ops"};
 
 template <class T, size_t kSize>
 const T* look_up(const Table<T, kSize>& table, std::string_view key) {
@@ -54,35 +49,51 @@ std::pair<std::string_view, std::string_view> split_last(std::string_view name) 
   return {name.substr(0, dot), name.substr(dot + 1)};
 }
 
+Global named(std::string_view name) {
+  if (name.empty()) return {};
+  if (name == ScriptSource::kCaller) return {Kind::kCaller};
+  if (!name.starts_with(ScriptSource::kBuiltinPrefix)) return {Kind::kName, {}, std::string(name)};
+  return {Kind::kBuiltin, {}, std::string(name.substr(ScriptSource::kBuiltinPrefix.size()))};
+}
+
+Global member_of(const std::string& module, std::string_view member) {
+  if (module == "math" || module == "torch") {
+    if (const double* constant = look_up(kConstants, member)) return {Kind::kValue, *constant};
+  }
+  if (module == "torch") {
+    if (const std::optional<DType> dtype = parse_dtype(member)) {
+      return {Kind::kValue, to_string(*dtype)};
+    }
+  }
+  return named(module + "." + std::string(member));
+}
+
 }  // namespace
 
-std::optional<Value> resolve_global(const Dict& globals, std::string_view spelling) {
-  for (const auto& [key, value] : globals) {
-    if (key.kind() != Value::Kind::kString || key.as_string() != spelling) continue;
-    if (value.kind() > Value::Kind::kString) return std::nullopt;
-    return value;
+Global resolve_global(const ScriptSource& source, std::string_view own_name,
+                      std::string_view spelling) {
+  if (const auto found = source.globals.find(spelling); found != source.globals.end()) {
+    return {Kind::kValue, found->second};
+  }
+  if (const auto found = source.scripts.find(spelling); found != source.scripts.end()) {
+    return {.kind = Kind::kScript, .script = found->second};
+  }
+  if (const auto found = source.names.find(spelling); found != source.names.end()) {
+    return named(found->second);
   }
   const auto [owner, member] = split_last(spelling);
   if (owner.empty()) {
+    if (member == own_name) return {Kind::kCaller};
     const std::string_view* usual = look_up(kUsualNames, member);
-    return usual != nullptr ? std::optional<Value>(*usual) : std::nullopt;
+    return usual != nullptr ? named(*usual) : member_of("builtins", member);
   }
-  const std::optional<Value> module = resolve_global(globals, owner);
-  if (!module || module->kind() != Value::Kind::kString) return std::nullopt;
-  if (module->as_string() == "math" || module->as_string() == "torch") {
-    if (const double* constant = look_up(kConstants, member)) return *constant;
-  }
-  return module->as_string() + "." + std::string(member);
+  const Global module = resolve_global(source, own_name, owner);
+  return module.kind == Kind::kName ? member_of(module.name, member) : Global();
 }
 
-Callee find_callee(std::string_view full_name) {
+std::string_view operator_part(std::string_view full_name) {
   const auto [module, name] = split_last(full_name);
-  const Usage* usage = look_up(kOperatorModules, module);
-  const Operator* op = find_operator(name);
-  if (usage == nullptr || op == nullptr) return {};
-  // math.pow and math.remainder differ from the operators of those names.
-  if (module == "math" && op->rule != TypeRule::kReal) return {};
-  return {op, *usage};
+  return std::ranges::count(kOperatorModules, module) != 0 ? name : std::string_view();
 }
 
 }  // namespace farcall::detail::jit

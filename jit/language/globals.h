@@ -1,23 +1,33 @@
 #pragma once
 
-#include <optional>
 #include <string>
 
-#include "farcall/jit/ops/typing.h"
+#include "farcall/jit/language/source.h"
 
-// What the names that a script does not assign stand for.
 namespace farcall::detail::jit {
 
-// For a dotted name as the text spells it: a number, a bool or None; or, as a string, the full name
-// of a module or a function. Nothing if it is unknown. `globals` is ScriptSource::globals.
-std::optional<Value> resolve_global(const Dict& globals, std::string_view spelling);
+// What a name that a script does not assign stands for.
+struct Global {
+  enum class Kind : uint8_t {
+    kUnknown,
+    kValue,    // value
+    kName,     // A module or a function, with its full name.
+    kBuiltin,  // name
+    kScript,   // script
+    kCaller,   // The script itself, or one that calls it.
+  };
 
-struct Callee {
-  const Operator* op = nullptr;  // Null if the function is no operator.
-  Usage usage = Usage::kTorch;
+  Kind kind = Kind::kUnknown;
+  Value value;
+  std::string name;
+  std::shared_ptr<const ScriptSource> script;
 };
 
-// The operator behind a full name, such as "torch.nn.functional.gelu" or "math.sqrt".
-Callee find_callee(std::string_view full_name);
+// For a dotted name, as the text of the script called `own_name` spells it.
+Global resolve_global(const ScriptSource& source, std::string_view own_name,
+                      std::string_view spelling);
+
+// "gelu" for "torch.nn.functional.gelu". Empty if that module holds no operators.
+std::string_view operator_part(std::string_view full_name);
 
 }  // namespace farcall::detail::jit

@@ -15,37 +15,47 @@ namespace {
 
 }  // namespace
 
-bool Signature::is_bound(const List& args, const Dict& kwargs) const {
-  return kwargs.empty() && args.size() == parameters.size() &&
-         (args.empty() || parameters.back().passing != Passing::kByKeyword);
-}
-
-List Signature::bind(const List& args, const Dict& kwargs) const {
-  std::vector<const Value*> given(parameters.size());
-  for (size_t i = 0; i < args.size(); ++i) {
+std::vector<std::optional<size_t>> Signature::match(
+    size_t count, const std::vector<std::string_view>& keywords) const {
+  std::vector<std::optional<size_t>> given(parameters.size());
+  for (size_t i = 0; i < count; ++i) {
     if (i == parameters.size() || parameters[i].passing == Passing::kByKeyword) {
-      reject(*this,
-             fmt::format("takes at most {} arguments by position, but got {}", i, args.size()));
+      reject(*this, fmt::format("takes at most {} arguments by position, but got {}", i, count));
     }
-    given[i] = &args[i];
+    given[i] = i;
   }
-  for (const auto& [key, value] : kwargs) {
-    const std::string& keyword = key.as_string();
+  for (const std::string_view keyword : keywords) {
     size_t i = 0;
     while (i < parameters.size() && parameters[i].name != keyword) ++i;
     if (i == parameters.size() || parameters[i].passing == Passing::kByPosition) {
       reject(*this, fmt::format("takes no keyword argument '{}'", keyword));
     }
-    if (given[i] != nullptr) reject(*this, fmt::format("got two values for '{}'", keyword));
-    given[i] = &value;
+    if (given[i]) reject(*this, fmt::format("got two values for '{}'", keyword));
+    given[i] = count++;
+  }
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (given[i] || parameters[i].fallback) continue;
+    reject(*this, fmt::format("is missing the argument '{}'", parameters[i].name));
+  }
+  return given;
+}
+
+List Signature::bind(List args, const Dict& kwargs) const {
+  if (kwargs.empty() && args.size() == parameters.size() &&
+      (args.empty() || parameters.back().passing != Passing::kByKeyword)) {
+    return args;
+  }
+  const size_t count = args.size();
+  std::vector<std::string_view> keywords;
+  for (const auto& [key, value] : kwargs) {
+    keywords.push_back(key.as_string());
+    args.push_back(value);
   }
   List bound;
   bound.reserve(parameters.size());
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    if (given[i] == nullptr && !parameters[i].fallback) {
-      reject(*this, fmt::format("is missing the argument '{}'", parameters[i].name));
-    }
-    bound.push_back(given[i] != nullptr ? *given[i] : *parameters[i].fallback);
+  for (const std::optional<size_t> given : match(count, keywords)) {
+    bound.push_back(given ? std::move(args[*given])
+                          : parameters[bound.size()].fallback.value_or(Value()));
   }
   return bound;
 }

@@ -19,11 +19,13 @@ struct Signature {
   std::string name;
   std::vector<Parameter> parameters;
 
-  // Whether bind() would return `args` as they are.
-  bool is_bound(const List& args, const Dict& kwargs) const;
+  // For each parameter, which argument it gets, or nothing if it gets its default. Those with
+  // keywords count after the `count` others. Throws kInvalidArgument.
+  std::vector<std::optional<size_t>> match(size_t count,
+                                           const std::vector<std::string_view>& keywords) const;
 
   // One value for each parameter, by Python's rules. Throws kInvalidArgument.
-  List bind(const List& args, const Dict& kwargs) const;
+  List bind(List args, const Dict& kwargs) const;
 };
 
 // Ready for encode_value().

@@ -3,7 +3,7 @@
 #include <string_view>
 
 #include "farcall/core/error.h"
-#include "farcall/jit/script_function.h"
+#include "farcall/jit/language/source.h"
 
 namespace farcall::detail::jit {
 

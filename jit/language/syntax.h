@@ -11,16 +11,31 @@ namespace farcall::detail::jit {
 
 struct Expression {
   enum class Kind : uint8_t {
-    kLiteral,    // value
-    kName,       // name
-    kAttribute,  // parts[0].name
-    kOperator,   // The operator `name`, written as a symbol before or between the parts.
-    kCall,       // parts[0](parts[1], ...)
-    kTuple,      // parts[0], parts[1], ...
+    kLiteral,     // value
+    kName,        // name
+    kAttribute,   // parts[0].name
+    kOperator,    // The operator `name`, written as a symbol before or between the parts.
+    kNot,         // not parts[0]
+    kLogic,       // The parts, with `name` between them, which is "and" or "or".
+    kChain,       // parts[0], and then a kComparison for each further operand.
+    kComparison,  // An operator's name, "is", "is not", "in" or "not in", and then parts[0].
+    kChoice,      // parts[0] if parts[1] else parts[2]
+    kCall,        // parts[0](parts[1], ...)
+    kIndex,       // parts[0][parts[1], ...]
+    kSlice,       // parts[0]:parts[1]:parts[2]
+    kEllipsis,
+    kStarred,  // *parts[0]
+    kTuple,
+    kList,
+    kDict,           // {parts[0]: parts[1], ...}
+    kFormat,         // An f-string: the parts, as text, joined.
+    kComprehension,  // A kList or a kDict of one element, and then clauses.
+    kForClause,      // for parts[0] in parts[1]
+    kIfClause,       // if parts[0]
   };
 
-  Kind kind;
-  Offset offset;
+  Kind kind = Kind::kLiteral;
+  Offset offset = 0;
   std::string_view name;
   std::vector<Expression> parts;
   Value value;
@@ -28,16 +43,27 @@ struct Expression {
   int height = 1;            // Bounded, so that a tree can be walked by recursion.
 };
 
-struct Statement {
+struct StatementSyntax {
   enum class Kind : uint8_t {
     kAssign,  // targets[0] = targets[1] = ... = value. With no target, a bare expression.
     kUpdate,  // x += y, of which `value` is x + y.
     kReturn,
+    kIf,      // Its body is a kBranch for the `if` and for each `elif`.
+    kBranch,  // `value` is the condition, as in kWhile and kAssert.
+    kWhile,
+    kFor,  // for targets[0] in value
+    kBreak,
+    kContinue,
+    kAssert,
+    kRaise,
   };
 
   Kind kind;
-  Expression value;
+  Expression value;  // None, at the statement's place, where there is no other.
   std::vector<Expression> targets;
+  std::vector<StatementSyntax> body;
+  std::vector<StatementSyntax> otherwise;
+  std::string message;  // Of kAssert and kRaise.
 };
 
 enum class Passing : uint8_t { kByPosition, kEitherWay, kByKeyword };
@@ -52,7 +78,8 @@ struct FunctionSyntax {
 
   std::string_view name;
   std::vector<Parameter> parameters;
-  std::vector<Statement> body;
+  std::vector<StatementSyntax> body;
+  bool is_method = false;  // Its first parameter is `self`, which is not among the above.
 };
 
 // Reads one `def`, without its decorators and annotations. Throws kScript.

@@ -12,23 +12,15 @@ struct Unsupported {
   std::string_view advice;
 };
 
-constexpr std::array<Unsupported, 10> kUnsupported{{
-    {" if elif else ", "Use torch.where(condition, a, b), or branch in the caller."},
-    {" for while break continue ", "Write the steps out, or loop in the caller."},
-    {" and or not ", "Use &, | and ~, with each comparison in parentheses."},
-    {" is in ", "Make that test in the caller."},
-    {" [ ", "Index or slice in the caller, and use a tuple in place of a list."},
-    {" { ", "Use a tuple or separate arguments."},
-    {" @ @= ", "Multiply the matrices in the caller, and pass the product."},
-    {" << >> <<= >>= ", "Multiply or floor-divide by a power of two."},
+constexpr std::array<Unsupported, 2> kUnsupported{{
     {" := ", "Assign on a line of its own."},
-    {" as assert async await class def del except finally from global import lambda nonlocal raise "
-     "try with yield ",
+    {" as async await class def del except finally from global import lambda nonlocal try with "
+     "yield ",
      "Move this to the caller, or leave the function as plain Python."},
 }};
 
 bool lists(std::string_view tokens, std::string_view token) {
-  return tokens.find(fmt::format(" {} ", token)) != std::string_view::npos;
+  return tokens.find(" " + std::string(token) + " ") != std::string_view::npos;
 }
 
 std::string_view advice_on(std::string_view token) {
@@ -41,7 +33,10 @@ std::string_view advice_on(std::string_view token) {
 }  // namespace
 
 bool is_keyword(std::string_view word) {
-  return lists(" True False None pass return ", word) || !advice_on(word).empty();
+  constexpr std::string_view kKeywords =
+      " False None True and assert break continue elif else for if in is not or pass raise return "
+      "while ";
+  return lists(kKeywords, word) || !advice_on(word).empty();
 }
 
 void TokenReader::expect(std::string_view text) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "farcall/jit/language/lexer.h"
 
 namespace farcall::detail::jit {
@@ -8,6 +10,8 @@ namespace farcall::detail::jit {
 class TokenReader {
  public:
   explicit TokenReader(const ScriptSource& source) : source_(source), tokens_(tokenize(source)) {}
+
+  const ScriptSource& source() const { return source_; }
 
   // At the end, both keep giving the kEnd token.
   const Token& peek(size_t ahead = 0) const {

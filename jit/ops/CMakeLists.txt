@@ -1,8 +1,18 @@
-add_library(farcall_ops OBJECT
-  apply.cc convert.cc loop.cc operator_index.cc operator_table.cc operators.cc overload.cc type.cc
-  typing.cc)
+set(loops cpu/loops_baseline.cc)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND loops cpu/loops_avx2.cc)
+  set_source_files_properties(cpu/loops_avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+endif()
+
+add_library(farcall_ops OBJECT ${loops}
+  backend.cc blocks.cc call.cc compute.cc convert.cc elementwise.cc formula_index.cc indexing.cc
+  numbers.cc operators.cc parallel.cc schema.cc shapes.cc type.cc views.cc
+  cpu/blas.cc cpu/gather.cc cpu/map.cc cpu/matmul.cc cpu/reduce.cc
+  library/arithmetic.cc library/constructors.cc library/conversions.cc library/joining.cc
+  library/losses.cc library/normalisations.cc library/products.cc library/queries.cc
+  library/reductions.cc library/reshaping.cc library/slicing.cc)
 target_link_libraries(farcall_ops PUBLIC farcall_core farcall::fmt)
 
 # The loops over elements are vectorised, and must round and wrap as generated kernels do.
-set_source_files_properties(convert.cc operator_table.cc PROPERTIES COMPILE_OPTIONS
-  "-ftree-vectorize;-fopenmp-simd;-ffp-contract=off;-fwrapv;-fno-math-errno;-fno-trapping-math")
+set_property(SOURCE ${loops} cpu/matmul.cc APPEND PROPERTY COMPILE_OPTIONS
+  -O3 -ffp-contract=off -fwrapv -fno-math-errno -fno-trapping-math)

@@ -1,85 +1,60 @@
 #include "farcall/jit/ops/convert.h"
 
-#include <algorithm>
 #include <cstring>
 
-#include "farcall/jit/ops/scalar_math.h"
+#include "farcall/jit/ops/cpu/loops.h"
+#include "farcall/jit/ops/type.h"
 
 namespace farcall::detail::jit {
 namespace {
 
-template <class T>
-struct Plain {
-  using Stored = T;
-  static T load(T stored) { return stored; }
-  static T store(auto value) { return static_cast<T>(value); }
-};
-
-struct Bool {
-  using Stored = uint8_t;
-  static uint8_t load(uint8_t stored) { return stored != 0; }
-  static uint8_t store(auto value) { return value != 0; }
-};
-
-struct Float16 {
-  using Stored = uint16_t;
-  static float load(uint16_t stored) { return scalar::from_float16(stored); }
-  static uint16_t store(auto value) { return scalar::to_float16(static_cast<float>(value)); }
-};
-
-struct BFloat16 {
-  using Stored = uint16_t;
-  static float load(uint16_t stored) { return scalar::from_bfloat16(stored); }
-  static uint16_t store(auto value) { return scalar::to_bfloat16(static_cast<float>(value)); }
-};
-
-void with_format(DType dtype, auto use) {
-  switch (dtype) {
-    case DType::kBool:
-      return use(Bool());
-    case DType::kInt32:
-      return use(Plain<int32_t>());
-    case DType::kInt64:
-      return use(Plain<int64_t>());
-    case DType::kFloat16:
-      return use(Float16());
-    case DType::kBFloat16:
-      return use(BFloat16());
-    case DType::kFloat32:
-      return use(Plain<float>());
-    default:
-      return use(Plain<double>());
-  }
+template <size_t kBytes>
+void spread(char* to, int64_t step_bytes, const char* from, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * step_bytes, from + i * kBytes, kBytes);
 }
 
-template <class To, class From>
-void convert_as(typename To::Stored* __restrict to, const char* from, int64_t step_bytes,
-                int64_t count) {
-  constexpr int64_t kBytes = sizeof(typename From::Stored);
-  const auto element = [from](int64_t offset) {
-    typename From::Stored stored;
-    std::memcpy(&stored, from + offset, kBytes);
-    return To::store(From::load(stored));
-  };
-  if (step_bytes == 0) {
-    std::fill_n(to, count, element(0));
-  } else if (step_bytes == kBytes) {  // Apart, so that it is vectorised.
-    for (int64_t i = 0; i < count; ++i) to[i] = element(i * kBytes);
-  } else {
-    for (int64_t i = 0; i < count; ++i) to[i] = element(i * step_bytes);
-  }
+template <class T>
+T load_as(const void* from, DType dtype) {
+  T number;
+  convert(&number, dtype_of<T>(), from, dtype, 0, 1);
+  return number;
 }
 
 }  // namespace
 
 void convert(void* to, DType to_dtype, const void* from, DType from_dtype, int64_t step_bytes,
              int64_t count) {
-  with_format(to_dtype, [&]<class To>(To) {
-    with_format(from_dtype, [&]<class From>(From) {
-      convert_as<To, From>(static_cast<typename To::Stored*>(to), static_cast<const char*>(from),
-                           step_bytes, count);
-    });
-  });
+  cpu_loops().convert(to, to_dtype, from, from_dtype, step_bytes, count);
+}
+
+void convert_and_spread(void* to, DType to_dtype, int64_t step_bytes, const void* from,
+                        DType from_dtype, int64_t count) {
+  const int64_t from_bytes = element_bytes(from_dtype);
+  const int64_t bytes = element_bytes(to_dtype);
+  if (step_bytes == bytes) return convert(to, to_dtype, from, from_dtype, from_bytes, count);
+
+  constexpr int64_t kLength = 256;
+  alignas(64) char packed[kLength * sizeof(double)];
+  const auto move = bytes == 1 ? spread<1> : bytes == 2 ? spread<2> : bytes == 4 ? spread<4> : spread<8>;
+  for (int64_t start = 0; start < count; start += kLength) {
+    const int64_t length = std::min(kLength, count - start);
+    convert(packed, to_dtype, static_cast<const char*>(from) + start * from_bytes, from_dtype,
+            from_bytes, length);
+    move(static_cast<char*>(to) + start * step_bytes, step_bytes, packed, length);
+  }
+}
+
+void store_number(void* to, DType dtype, const Value& number) {
+  const auto store = [&]<class T>(T plain) { convert(to, dtype, &plain, dtype_of<T>(), 0, 1); };
+  if (number.kind() == Value::Kind::kBool) return store(number.as_bool());
+  if (number.kind() == Value::Kind::kInt) return store(number.as_int());
+  store(number.as_float());
+}
+
+Value load_number(const void* from, DType dtype) {
+  if (is_real(dtype)) return load_as<double>(from, dtype);
+  const auto integer = load_as<int64_t>(from, dtype);
+  return dtype == DType::kBool ? Value(integer != 0) : Value(integer);
 }
 
 }  // namespace farcall::detail::jit

@@ -1,12 +1,21 @@
 #pragma once
 
-#include "farcall/core/dtype.h"
+#include "farcall/core/value.h"
 
+// Conversions between the dtypes that operators support, on the CPU. A real that no integer stands
+// for becomes the lowest one. Usable from any thread.
 namespace farcall::detail::jit {
 
-// Packs `count` elements, which lie `step_bytes` apart, into `to` as another type. Both types must
-// be ones that operators support, and a real is never turned into an integer.
+// Packs `count` elements, which lie `step_bytes` apart, into `to` as another type.
 void convert(void* to, DType to_dtype, const void* from, DType from_dtype, int64_t step_bytes,
              int64_t count);
+
+// The same from packed elements to ones that lie `step_bytes` apart.
+void convert_and_spread(void* to, DType to_dtype, int64_t step_bytes, const void* from,
+                        DType from_dtype, int64_t count);
+
+// One element from a bool, an int or a float, and back.
+void store_number(void* to, DType dtype, const Value& number);
+Value load_number(const void* from, DType dtype);
 
 }  // namespace farcall::detail::jit

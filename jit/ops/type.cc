@@ -1,5 +1,7 @@
 #include "farcall/jit/ops/type.h"
 
+#include "farcall/jit/ops/operators.h"
+
 namespace farcall::detail::jit {
 namespace {
 
@@ -21,12 +23,30 @@ Type type_of(const Value& value) {
       return {Type::Kind::kNumber, DType::kFloat64};
     case Value::Kind::kTensor: {
       const Tensor& tensor = value.as_tensor();
-      if (!tensor.device().is_cpu() || !is_supported(tensor.dtype())) return {};
+      if (!is_supported(tensor.dtype())) return {};
       return {tensor.rank() == 0 ? Type::Kind::kScalarTensor : Type::Kind::kTensor, tensor.dtype()};
+    }
+    case Value::Kind::kForeign: {
+      const TracedNumber* traced = TracedNumber::of(value);
+      return traced != nullptr ? type_of(traced->example()) : Type{};
     }
     default:
       return {};
   }
+}
+
+std::optional<DType> parse_dtype(std::string_view name) {
+  using enum DType;
+  static constexpr std::pair<std::string_view, DType> kNames[] = {
+      {"float32", kFloat32}, {"float", kFloat32}, {"float64", kFloat64},   {"double", kFloat64},
+      {"float16", kFloat16}, {"half", kFloat16},  {"bfloat16", kBFloat16}, {"int32", kInt32},
+      {"int", kInt32},       {"int64", kInt64},   {"long", kInt64},        {"bool", kBool}};
+  constexpr std::string_view kModule = "torch.";
+  if (name.starts_with(kModule)) name.remove_prefix(kModule.size());
+  for (const auto& [known, dtype] : kNames) {
+    if (name == known) return dtype;
+  }
+  return std::nullopt;
 }
 
 // The highest category wins. Within it, only the operands of the highest kind have a say.

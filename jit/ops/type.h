@@ -18,7 +18,8 @@ struct Type {
   friend bool operator==(Type, Type) = default;
 };
 
-// kOther for whatever operators do not take, such as None, or a tensor on a GPU.
+// kOther for whatever operators do not take, such as None, or a tensor of uint8. A traced
+// number has the type of a plain one.
 Type type_of(const Value& value);
 
 constexpr bool is_half(DType dtype) {

@@ -1,1 +1,2 @@
-target_sources(farcall_jit PRIVATE fused_executable.cc progression.cc stage_check.cc variants.cc)
+target_sources(farcall_jit PRIVATE
+  plan.cc plan_table.cc progression.cc sample.cc segments.cc stage_requests.cc trial.cc variants.cc)

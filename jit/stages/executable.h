@@ -1,19 +1,13 @@
 #pragma once
 
-#include <optional>
-
-#include "farcall/core/value.h"
+#include "farcall/jit/codegen/platform.h"
 
 namespace farcall::detail::jit {
 
-// A compiled form of one variant of a function. Usable from any thread.
-class Executable {
- public:
-  virtual ~Executable() = default;
-
-  // Takes inputs of the variant's types. Returns nothing if it cannot serve them, as when their
-  // sizes do not fit: the interpreter then gives the answer, or the error with its line.
-  virtual std::optional<Value> run(const List& inputs) const = 0;
+// One stage of one variant, ready to run. Usable from any thread.
+struct Executable {
+  std::unique_ptr<const Module> module;
+  std::vector<size_t> routines;  // For each of the variant's kernels, the one that serves it.
 };
 
 }  // namespace farcall::detail::jit

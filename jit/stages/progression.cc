@@ -35,17 +35,16 @@ Progression::Best Progression::best() const {
   return {stage, slots_[stage].executable.get()};
 }
 
-void Progression::request(Compiler& compiler) {
+void Progression::request(int stage, Compiler& compiler) {
   const int64_t generation = fork_generation();
-  if (requested_in_ == generation || requested_in_.exchange(generation) == generation) return;
+  std::atomic<int64_t>& requested_in = requested_in_.at(stage);
+  if (requested_in == generation || requested_in.exchange(generation) == generation) return;
   publish_pending();  // A fork may have cut settle() short.
-  for (int stage = 1; stage < kStageCount; ++stage) {
-    if (!pending_request(stage)) continue;
-    per_process<Background>().senders->post(
-        [self = shared_from_this(), stage, &compiler, cache = compiler.cache()] {
-          if (!cache || !self->take_from_cache(stage, *cache)) self->send(stage, compiler, cache);
-        });
-  }
+  if (!pending_request(stage)) return;
+  per_process<Background>().senders->post(
+      [self = shared_from_this(), stage, &compiler, cache = compiler.cache()] {
+        if (!cache || !self->take_from_cache(stage, *cache)) self->send(stage, compiler, cache);
+      });
 }
 
 bool Progression::wait(Deadline deadline) const {

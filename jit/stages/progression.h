@@ -39,12 +39,11 @@ class Progression : public std::enable_shared_from_this<Progression> {
   // Takes no lock.
   Best best() const;
 
-  // Has background threads send the pending requests that the compiler's cache cannot answer,
-  // unless this process has done so already. Never waits for the compiler, which must outlive those
-  // threads.
-  void request(Compiler& compiler);
+  // Has background threads send a pending request, unless this process has done so already or the
+  // compiler's cache answers it. Never waits for the compiler, which must outlive those threads.
+  void request(int stage, Compiler& compiler);
 
-  // False if a request is still pending at the deadline.
+  // False if a request, sent or not, is still pending at the deadline.
   bool wait(Deadline deadline) const;
 
   int jobs_sent() const { return jobs_sent_; }
@@ -70,7 +69,7 @@ class Progression : public std::enable_shared_from_this<Progression> {
   std::array<Slot, kStageCount> slots_;  // Guarded by one mutex that all progressions share.
   std::atomic<int> best_stage_{0};
   std::atomic<uint32_t> pending_;
-  std::atomic<int64_t> requested_in_{-1};  // A fork generation.
+  std::array<std::atomic<int64_t>, kStageCount> requested_in_{-1, -1, -1};  // Fork generations.
   std::atomic<int> jobs_sent_{0};
   std::atomic<int> cache_hits_{0};
   std::atomic<int> jobs_failed_{0};

@@ -2,62 +2,121 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "farcall/core/log.h"
-#include "farcall/jit/codegen/compile_job.h"
 #include "farcall/jit/fork_safe_mutex.h"
-#include "farcall/jit/stages/fused_executable.h"
-#include "farcall/jit/stages/stage_check.h"
 
 namespace farcall::detail::jit {
 namespace {
 
-std::vector<StageRequest> plan_stages(const Interpreter& interpreter, const List& inputs) {
-  const Graph& graph = interpreter.graph();
-  Fusion fusion = fuse(graph, inputs);
-  if (fusion.kernels.empty()) return {};
-  auto finish = [&graph, plan = std::move(fusion.plan), check = StageCheck(interpreter, inputs)](
-                    const Bytes& job, const Bytes& answer) {
-    auto executable =
-        std::make_unique<const FusedExecutable>(graph, plan, open_answer(job, answer));
-    check.verify(*executable);
-    return executable;
-  };
-  return {{1, encode_job({this_machine(), std::move(fusion.kernels)}), std::move(finish)}};
+// In elements: some tenths of a second in kernels, which is about what stage 2 costs to make.
+constexpr int64_t kHot = int64_t{1} << 29;
+constexpr int64_t kHeatOfACall = 1 << 11;
+constexpr int64_t kMaxHeatOfACall = kHot / 8;
+
+std::mutex& variants_mutex() { return ForkSafeMutex<Variants>::get(); }
+
+// Leaves fixed only what both agree on.
+void merge(Fixed& into, const Fixed& other) {
+  for (size_t i = 0; i < into.size(); ++i) {
+    if (into[i] != other[i]) into[i].reset();
+  }
+}
+
+// For each kernel, what all its launches have in common.
+std::vector<Fixed> common_parameters(const Fusion& fusion) {
+  std::vector<Fixed> common(fusion.kernels.size());
+  for (const Task& task : fusion.tasks) {
+    if (task.matmul) continue;
+    Fixed own(task.arguments.parameters.begin(), task.arguments.parameters.end());
+    for (const Arguments::Number& number : task.arguments.numbers) own[number.parameter].reset();
+    if (common[task.kernel].empty()) common[task.kernel] = own;
+    merge(common[task.kernel], own);
+  }
+  return common;
+}
+
+std::optional<size_t> find_kernel(const Variant& variant, const Kernel& kernel) {
+  const auto found = std::ranges::find(variant.kernels, kernel);
+  if (found == variant.kernels.end()) return std::nullopt;
+  return found - variant.kernels.begin();
+}
+
+std::optional<Variants::Match> match(const Variant& variant, const Fusion& fusion,
+                                     const std::vector<Fixed>& common) {
+  Variants::Match found{&variant};
+  for (size_t kernel = 0; kernel < fusion.kernels.size(); ++kernel) {
+    const std::optional<size_t> index = find_kernel(variant, fusion.kernels[kernel]);
+    if (!index ||
+        !std::ranges::equal(variant.fixed[*index], common[kernel],
+                            [](auto built_in, auto own) { return !built_in || built_in == own; })) {
+      return std::nullopt;
+    }
+    found.kernels.push_back(*index);
+  }
+  return found;
 }
 
 }  // namespace
 
-const Variant* Variants::find(const List& inputs) const {
-  for (const Variant& variant : all()) {
-    if (std::equal(inputs.begin(), inputs.end(), variant.types.begin(),
-                   [](const Value& input, Type type) { return type_of(input) == type; })) {
-      return &variant;
-    }
-  }
-  return nullptr;
+void Variant::note_call(int64_t elements) const {
+  Compiler* compiler = current_compiler();
+  if (compiler == nullptr) return;
+  progression->request(1, *compiler);
+  if (heat.load(std::memory_order_relaxed) >= kHot) return progression->request(2, *compiler);
+  heat.fetch_add(std::min(kHeatOfACall + elements, kMaxHeatOfACall), std::memory_order_relaxed);
 }
 
-const Variant* Variants::add(const List& inputs) {
-  if (overflowed_) return nullptr;
-  Variant variant{.progression =
-                      std::make_shared<Progression>(name_, plan_stages(interpreter_, inputs))};
-  for (const Value& input : inputs) variant.types.push_back(type_of(input));
-  {
-    const std::lock_guard lock(ForkSafeMutex<Variants>::get());
-    if (const Variant* added_meanwhile = find(inputs)) return added_meanwhile;
-    if (const size_t index = count_; index < kMaxVariants) {
-      variants_[index] = std::move(variant);
-      count_.store(index + 1, std::memory_order_release);
-      return &variants_[index];
+void Variant::request_all() const {
+  heat = kHot;
+  note_call(0);
+}
+
+std::vector<const Variant*> Variants::all() const {
+  std::vector<const Variant*> all;
+  const std::lock_guard lock(variants_mutex());
+  all.reserve(variants_.size());
+  for (const auto& variant : variants_) all.push_back(variant.get());
+  return all;
+}
+
+size_t Variants::count_at(uint32_t place) const {
+  return std::ranges::count(all(), place, &Variant::place);
+}
+
+Variants::Match Variants::serve(const Fusion& fusion, uint32_t place, Device device) {
+  const std::vector<Fixed> common = common_parameters(fusion);
+  while (true) {
+    const std::vector<const Variant*> known = all();
+    std::vector<Fixed> fixed = common;
+    for (const Variant* variant : known) {
+      if (variant->device != device) continue;
+      if (auto found = match(*variant, fusion, common)) return *std::move(found);
+      for (size_t kernel = 0; kernel < fixed.size(); ++kernel) {
+        if (const auto index = find_kernel(*variant, fusion.kernels[kernel]))
+          merge(fixed[kernel], variant->fixed[*index]);
+      }
     }
+    if (count_at(place) >= kMaxVariants) {
+      warn_of_overflow();
+      return {};
+    }
+    auto progression = std::make_shared<Progression>(name_, plan_stages(fusion, fixed, device));
+    auto added = std::make_unique<const Variant>(place, device, fusion.kernels, std::move(fixed),
+                                                 std::move(progression));
+    // If another thread has added one meanwhile, that may serve.
+    const std::lock_guard lock(variants_mutex());
+    if (variants_.size() == known.size()) variants_.push_back(std::move(added));
   }
-  if (!overflowed_.exchange(true)) {
-    log_warning(
-        fmt::format("script '{}' has met {} sets of argument types, and interprets any others. "
-                    "Pass it fewer combinations of dtypes.",
-                    name_, kMaxVariants));
-  }
-  return nullptr;
+}
+
+void Variants::warn_of_overflow() {
+  if (has_warned_.exchange(true)) return;
+  log_warning(
+      fmt::format("script '{}' has been compiled {} times, and interprets any other kinds of "
+                  "argument. Pass it fewer combinations of dtypes, ranks and layouts.",
+                  name_, kMaxVariants));
 }
 
 }  // namespace farcall::detail::jit

@@ -1,49 +1,56 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <memory>
-#include <span>
 #include <string>
 
-#include "farcall/jit/language/interpreter.h"
-#include "farcall/jit/stages/progression.h"
+#include "farcall/jit/stages/stage_requests.h"
 
 namespace farcall::detail::jit {
 
-inline constexpr size_t kMaxVariants = 8;
+inline constexpr size_t kMaxVariants = 8;  // That begin at one place in a script.
 
-// A function's compiled code for one set of argument types.
+// Kernels that are compiled together. It serves every fusion that needs only these, and agrees with
+// what they have built in. Usable from any thread.
 struct Variant {
-  std::vector<Type> types;
+  uint32_t place = 0;
+  Device device;
+  std::vector<Kernel> kernels;
+  std::vector<Fixed> fixed;  // For each kernel.
   std::shared_ptr<Progression> progression;
+
+  // Asks for stage 1, and for stage 2 once calls of that much work have made it hot.
+  void note_call(int64_t elements) const;
+  void request_all() const;
+
+  mutable std::atomic<int64_t> heat{0};
 };
 
-// The variants of one function. They are only ever added, so reading takes no lock. Usable from any
-// thread, and in a forked child.
+// The variants of one script, which are only ever added. The first is built for the very sizes,
+// strides and constants of its call. A later one leaves open whichever of those has been seen to
+// change. Usable from any thread, and in a forked child.
 class Variants {
  public:
-  // The interpreter must outlive it, and the compiles that it has asked for.
-  Variants(std::string name, const Interpreter& interpreter)
-      : name_(std::move(name)), interpreter_(interpreter) {}
+  struct Match {
+    const Variant* variant = nullptr;  // Null, with a warning the first time, if there was no room.
+    std::vector<size_t> kernels;       // For each of the fusion's, its place in the variant.
+  };
 
-  std::span<const Variant> all() const {
-    return {variants_.data(), count_.load(std::memory_order_acquire)};
-  }
+  explicit Variants(std::string name) : name_(std::move(name)) {}
 
-  // Null if none is for such inputs.
-  const Variant* find(const List& inputs) const;
+  std::vector<const Variant*> all() const;
+  size_t count_at(uint32_t place) const;
 
-  // The variant for inputs that the interpreter has just answered. Null, with a warning the first
-  // time, if there is no room for it.
-  const Variant* add(const List& inputs);
+  // A variant that serves `fusion`, which has kernels. It is added if there is none.
+  Match serve(const Fusion& fusion, uint32_t place, Device device);
 
  private:
+  void warn_of_overflow();
+
   const std::string name_;
-  const Interpreter& interpreter_;
-  std::array<Variant, kMaxVariants> variants_;  // Written under one mutex that all functions share.
-  std::atomic<size_t> count_{0};
-  std::atomic<bool> overflowed_{false};
+  std::vector<std::unique_ptr<const Variant>>
+      variants_;  // Guarded by a mutex that all scripts share.
+  std::atomic<bool> has_warned_{false};
 };
 
 }  // namespace farcall::detail::jit

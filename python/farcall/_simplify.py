@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from farcall._core import WorkerInfo
 from farcall._names import is_instance
 
 _PLAIN_CLASSES: tuple[Any, ...] = (int, float, bytes, tuple, list, dict)
@@ -19,6 +20,14 @@ def simplify(thing: Any) -> Any:
         if is_instance(thing, "numpy.ma", "MaskedArray") or thing.dtype.kind not in "biufc":
             return thing
         return numpy.require(thing, thing.dtype.newbyteorder("="), ["ALIGNED", "ENSUREARRAY"])
+    if is_instance(thing, "torch", "dtype") or is_instance(thing, "torch", "device"):
+        return str(thing).removeprefix("torch.")
+    if is_instance(thing, "torch.nn", "ParameterList"):
+        return list(thing)
+    if is_instance(thing, "torch.nn", "ParameterDict"):
+        return dict(thing.items())
+    if isinstance(thing, WorkerInfo):
+        return thing.name
     if isinstance(thing, str):
         return str.__str__(thing)
     if isinstance(thing, (bytearray, memoryview)):

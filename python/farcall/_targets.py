@@ -15,9 +15,9 @@ class Operator(_core.Target):
         """Runs torch's operator, so that a script that names this one also runs in torch."""
         import torch
 
-        homes = (torch, torch.nn.functional, torch.special, torch.Tensor)
-        home = next(home for home in homes if hasattr(home, self._name))
-        return getattr(home, self._name)(*args, **kwargs)
+        homes = (torch, torch.nn.functional, torch.special, torch.linalg, torch.Tensor)
+        found = (getattr(home, self._name, None) for home in homes)
+        return next(filter(callable, found))(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Operator, (self._name,)
@@ -30,6 +30,10 @@ class Builtin(_core.Target):
     def __init__(self, name: str) -> None:
         super().__init__(False, name)
         self._name = name
+
+    def __call__(self, *args: Any) -> Any:
+        """Runs it in this process, as a script that names it does."""
+        return _core.run_builtin(self._name, args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Builtin, (self._name,)

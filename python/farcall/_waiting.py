@@ -35,13 +35,10 @@ def wait_any(futures: Iterable[_AnyFuture], timeout: float | None = None) -> _An
 
 
 def _as_ours(future: object) -> _core.Future[Any]:
-    native = getattr(future, "_native", future)  # As farcall.compat's have.
-    if isinstance(native, _core.Future):
-        return native
-    if not _names.is_instance(future, "torch._C", "Future"):
+    is_torchs = _names.is_instance(future, "torch._C", "Future")
+    ours = _followers.get(future) if is_torchs else None
+    if ours is None and (ours := _core.as_future(future)) is None:
         raise TypeError(f"expected a future of farcall's or torch's, but got {future!r}")
-    if future not in _followers:
-        from farcall._torch_futures import follow
-
-        _followers[future] = follow(future)
-    return _followers[future]
+    if is_torchs:
+        _followers[future] = ours
+    return ours

@@ -239,7 +239,10 @@ void bind_future(nb::module_& module) {
   module.def(
       "as_future",
       [](nb::handle object) {
-        nb::object future = as_future(object);
+        // A view of a future, as farcall.compat has, says what it stands for.
+        const nb::object unwrap_view =
+            nb::getattr(object.type(), "__farcall_future__", nb::handle());
+        nb::object future = unwrap_view ? call(unwrap_view, object) : as_future(object);
         return future ? future : nb::none();
       },
       nb::arg().none());

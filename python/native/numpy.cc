@@ -60,7 +60,7 @@ int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
              .obj = Py_NewRef(self),
              .len = static_cast<Py_ssize_t>(source.tensor.bytes()),
              .itemsize = static_cast<Py_ssize_t>(element_bytes(source.tensor.dtype())),
-             .readonly = 0,
+             .readonly = source.tensor.impl().storage->read_only() ? 1 : 0,
              .ndim = static_cast<int>(source.sizes.size()),
              .format = const_cast<char*>(format_of(source.tensor.dtype()).data()),
              .shape = source.sizes.data(),
@@ -79,9 +79,12 @@ std::optional<Tensor> from_numpy(nb::handle object) {
   }
   TensorImpl view;
   const bool fits = describe(buffer, view);
+  const bool is_read_only = buffer.readonly != 0;
   PyBuffer_Release(&buffer);
   if (!fits) return std::nullopt;
-  return borrowed_tensor(std::move(view), object);
+  Tensor tensor = borrowed_tensor(std::move(view), object);
+  if (is_read_only) tensor.impl().storage->set_read_only();
+  return tensor;
 }
 
 bool numpy_can_hold(const Tensor& tensor) {

@@ -81,6 +81,16 @@ class Runner final : public PythonRunner {
       throw caught_error();
     }
   }
+
+  Value readable(const Value& object) override {
+    const AcquireGil gil;
+    try {
+      const TorchOnRuntimeStreams streams;
+      return local_arguments(nb::make_tuple(ToPython()(object)), nb::none()).args[0];
+    } catch (const nb::python_error&) {
+      throw caught_error();
+    }
+  }
 };
 
 }  // namespace

@@ -2,12 +2,13 @@
 
 #include <nanobind/stl/string.h>
 
+#include "farcall/jit/language/syntax.h"
 #include "farcall/jit/ops/operators.h"
-#include "farcall/jit/ops/type.h"
 #include "farcall/jit/script_function.h"
 #include "farcall/python/bindings.h"
 #include "farcall/python/gil.h"
 #include "farcall/python/import_path.h"
+#include "farcall/python/local_call.h"
 #include "farcall/python/to_python.h"
 #include "farcall/python/torch.h"
 
@@ -21,6 +22,9 @@ struct NativeTarget {
   jit::ScriptFunction& script() const { return *target->script(); }
 };
 
+// A script's attribute: the Python function that computes the same in torch.
+constexpr const char* kInTorch = "_in_torch";
+
 PyTypeObject* native_target_type = nullptr;
 
 [[noreturn]] void throw_wrong_type(const std::string& rule, nb::handle given) {
@@ -28,21 +32,10 @@ PyTypeObject* native_target_type = nullptr;
   throw nb::type_error(text.c_str());
 }
 
-bool operators_take(const Value& value) {
-  if (value.kind() == Value::Kind::kList || value.kind() == Value::Kind::kTuple) {
-    return std::all_of(value.items().begin(), value.items().end(), operators_take);
-  }
-  return value.kind() != Value::Kind::kTensor || jit::type_of(value).is_tensor();
-}
-
-// Whether a script must run as the Python function that it was made from.
+// Whether a script must run on its callee as the Python function that it was made from.
 bool needs_torch(const Arguments& arguments) {
-  if (arguments.has_opaque_tensor) return true;
-  if (arguments.flavor < TensorFlavor::kTorch) return false;
-  if (arguments.flavor == TensorFlavor::kTorchRequiringGrad && gradients_are_on()) return true;
-  return !std::all_of(arguments.args.begin(), arguments.args.end(), operators_take) ||
-         !std::all_of(arguments.kwargs.begin(), arguments.kwargs.end(),
-                      [](const auto& entry) { return operators_take(entry.second); });
+  return arguments.has_unusual_tensor ||
+         (arguments.flavor == TensorFlavor::kTorchRequiringGrad && gradients_are_on());
 }
 
 Request python_request(nb::handle function, nb::handle args, nb::handle kwargs) {
@@ -62,24 +55,49 @@ Request python_request(nb::handle function, nb::handle args, nb::handle kwargs) 
 }
 
 nb::object run_script(nb::handle self, const nb::args& args, const nb::kwargs& kwargs) {
-  const Arguments arguments = readable_arguments(args, kwargs);
-  if (needs_torch(arguments)) {
-    return checked(vectorcall(nb::getattr(self, "__wrapped__").ptr(),
-                              PySequence_Fast_ITEMS(args.ptr()), args.size(), kwargs.ptr()));
-  }
   jit::ScriptFunction& script = nb::cast<const NativeTarget&>(self).script();
-  return ToPython(arguments.flavor)(
-      without_gil([&] { return script.call(arguments.args, arguments.kwargs).wait(); }));
+  if (nb::object result = run_script_here(script, args, kwargs)) return result;
+  return checked(vectorcall(nb::getattr(self, kInTorch).ptr(), PySequence_Fast_ITEMS(args.ptr()),
+                            args.size(), kwargs.ptr()));
 }
 
 struct NativeScript : NativeTarget {};
 
-void define_script(NativeScript* self, std::string text, std::string file, int first_line,
-                   const nb::dict& globals) {
-  const jit::ScriptSource source{std::move(text), std::move(file), first_line,
-                                 readable_arguments(nb::tuple(), globals).kwargs};
+jit::ScriptSource::ByName<Value> by_name(nb::handle dict) {
+  jit::ScriptSource::ByName<Value> values;
+  for (const auto& [key, value] : readable_arguments(nb::tuple(), dict).kwargs) {
+    values[key.as_string()] = value;
+  }
+  return values;
+}
+
+// From a farcall._script_source.Source.
+jit::ScriptSource to_source(nb::handle given) {
+  jit::ScriptSource source{.text = nb::cast<std::string>(given.attr("text")),
+                           .file = nb::cast<std::string>(given.attr("file")),
+                           .first_line = nb::cast<int>(given.attr("first_line")),
+                           .globals = by_name(given.attr("globals")),
+                           .defaults = by_name(given.attr("defaults"))};
+  for (const auto& [name, full_name] : by_name(given.attr("names"))) {
+    source.names[name] = full_name.as_string();
+  }
+  for (const auto [name, callee] : nb::cast<nb::dict>(given.attr("scripts"))) {
+    const auto& script = nb::cast<const NativeScript&>(callee).target->script();
+    source.scripts[std::string(utf8(name))] = {script, &script->source()};
+  }
+  return source;
+}
+
+void define_script(NativeScript* self, nb::handle given) {
+  const jit::ScriptSource source = to_source(given);
   auto script = without_gil([&] { return jit::ScriptFunction::define(source); });
   new (self) NativeScript{{std::make_shared<const Target>(std::move(script))}};
+}
+
+nb::list script_attributes(const NativeScript& self) {
+  nb::list names;
+  for (const std::string& name : self.script().attributes()) names.append(to_str(name));
+  return names;
 }
 
 nb::dict script_stats(const NativeScript& self) {
@@ -130,7 +148,7 @@ Request make_request(nb::handle function, nb::handle args, nb::handle kwargs) {
   Request request{nb::cast<const NativeTarget&>(function).target,
                   readable_arguments(tuple, keywords)};
   if (request.target->kind() == TargetKind::kScript && needs_torch(request.arguments)) {
-    return python_request(nb::getattr(function, "__wrapped__"), tuple, keywords);
+    return python_request(nb::getattr(function, kInTorch), tuple, keywords);
   }
   return request;
 }
@@ -146,10 +164,17 @@ void bind_targets(nb::module_& module) {
   nb::class_<NativeScript, NativeTarget>(module, "Script")
       .def("__init__", define_script)
       .def("__call__", run_script)
+      .def("_attributes", script_attributes)
+      .def("_fetches", [](const NativeScript& self) { return self.script().fetches(); })
       .def("stats", script_stats, "Counts of variants, calls by stage and compile jobs.")
       .def("wait_until_compiled", wait_until_compiled, nb::arg("timeout") = 0.0,
            "Waits for the kernels of the inputs seen so far. False on a time-out; 0 means none.");
 
+  module.def("check_script_syntax",
+             [](nb::handle given) { jit::parse_function(to_source(given)); });
+  module.def("run_builtin", [](const std::string& name, const nb::tuple& args) {
+    return run_builtin_here(name, args);
+  });
   module.def("operator_names", [] {
     nb::list names;
     for (const std::string_view name : jit::operator_names()) names.append(to_str(name));

@@ -63,6 +63,7 @@ nb::object ToPython::dict(const Dict& entries) {
 
 nb::object ToPython::tensor(const Tensor& tensor) {
   nb::object& result = tensors_[&tensor.impl()];
+  if (!result && existing_) result = existing_(tensor);
   if (result) return result;
   TensorFlavor flavor = tensor.impl().flavor;
   if (flavor == TensorFlavor::kNative) flavor = flavor_;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "farcall/core/value.h"
 #include "farcall/python/identity_map.h"
 #include "farcall/python/objects.h"
@@ -12,7 +14,10 @@ class ToPython {
  public:
   // Tensors that C++ made take `flavor`. If that is kNative too, they become torch's where torch is
   // imported, and otherwise NumPy's.
-  explicit ToPython(TensorFlavor flavor = TensorFlavor::kNative) : flavor_(flavor) {}
+  // `existing` may give an object that stands for a tensor already, or else null.
+  explicit ToPython(TensorFlavor flavor = TensorFlavor::kNative,
+                    std::function<nb::object(const Tensor&)> existing = nullptr)
+      : flavor_(flavor), existing_(std::move(existing)) {}
 
   nb::object operator()(const Value& value);
   nb::object tuple(const List& items);
@@ -24,6 +29,7 @@ class ToPython {
   nb::object unpickle(const Pickle& pickle);
 
   const TensorFlavor flavor_;
+  const std::function<nb::object(const Tensor&)> existing_;
   IdentityMap<nb::object> tensors_;
 };
 

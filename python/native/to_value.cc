@@ -2,7 +2,10 @@
 
 #include "farcall/core/codec.h"
 #include "farcall/core/error.h"
+#include "farcall/jit/language/values.h"
+#include "farcall/jit/ops/type.h"
 #include "farcall/python/identity_map.h"
+#include "farcall/python/live_object.h"
 #include "farcall/python/numpy.h"
 #include "farcall/python/rref.h"
 #include "farcall/python/torch.h"
@@ -10,6 +13,7 @@
 namespace farcall::detail::py {
 namespace {
 
+constexpr size_t kUsualTensorCount = 4;
 constexpr size_t kMaxDepth = kMaxNesting - 8;  // A message has a few levels of its own.
 
 std::optional<Tensor> plain_tensor(nb::handle object) {
@@ -20,7 +24,7 @@ std::optional<Tensor> plain_tensor(nb::handle object) {
 // Translates one message. For a Python reader it gives up at the first object that is not plain.
 class Translator {
  public:
-  enum Reader { kPython, kCpp };
+  enum Reader { kPython, kCpp, kLocal };
 
   explicit Translator(Reader reader) : reader_(reader) {}
 
@@ -80,7 +84,7 @@ class Translator {
   }
 
   bool may_enter(PyObject* container) {
-    if (reader_ == kCpp) {
+    if (reader_ != kPython) {
       if (depth_ < kMaxDepth) return true;
       throw Error(ErrorKind::kInvalidArgument,
                   "an argument contains itself or nests more than " + std::to_string(kMaxDepth) +
@@ -135,18 +139,39 @@ class Translator {
 
   std::optional<Value> translate_tensor(PyObject* object) {
     Seen& seen = seen_[object];
-    if (!seen.object) seen = {nb::borrow(object), plain_tensor(object)};
+    if (!seen.object) {
+      seen = {nb::borrow(object), reader_ == kLocal ? lend(object) : plain_tensor(object)};
+    }
     if (!seen.tensor) return std::nullopt;
-    found_.flavor = std::max(found_.flavor, seen.tensor->impl().flavor);
+    const TensorImpl& tensor = seen.tensor->impl();
+    found_.flavor = std::max(found_.flavor, tensor.flavor);
+    found_.has_unusual_tensor |=
+        tensor.flavor >= TensorFlavor::kTorch && !jit::is_supported(tensor.dtype);
     return Value(*seen.tensor);
+  }
+
+  std::optional<Tensor> lend(nb::handle object) {
+    bool requires_grad = false;
+    std::optional<Tensor> tensor = lend_from_torch(object, requires_grad);
+    if (!tensor) tensor = from_numpy(object);
+    if (!tensor) return std::nullopt;
+    if (requires_grad) found_.flavor = TensorFlavor::kTorchRequiringGrad;
+    if (found_.lent.empty()) found_.lent.reserve(kUsualTensorCount);
+    found_.lent.push_back({nb::borrow(object), *tensor});
+    return tensor;
   }
 
   std::optional<Value> translate_for_cpp(PyObject* object) {
     static ImportedFunction simplify("farcall._simplify", "simplify");
-    const nb::object simpler = simplify(nb::handle(object));
-    if (std::optional<Value> value = translate_plain(simpler.ptr())) return value;
-    found_.has_opaque_tensor |= is_torch_tensor(object);
-    return to_pickle(object);
+    const bool is_local = reader_ == kLocal;
+    if (is_local && object == Py_NotImplemented) return Value(jit::kUnassigned);
+    const bool is_tensor = is_torch_tensor(object);
+    if (!is_local || !is_tensor) {  // A copy would not show a script's changes.
+      const nb::object simpler = simplify(nb::handle(object));
+      if (std::optional<Value> value = translate_plain(simpler.ptr())) return value;
+    }
+    found_.has_unusual_tensor |= is_tensor;
+    return is_local ? live_value(object) : to_pickle(object);
   }
 
   const Reader reader_;
@@ -181,6 +206,10 @@ std::optional<Arguments> plain_arguments(nb::handle args, nb::handle kwargs) {
 
 Arguments readable_arguments(nb::handle args, nb::handle kwargs) {
   return *Translator(Translator::kCpp).arguments(args, kwargs);
+}
+
+Arguments local_arguments(nb::handle args, nb::handle kwargs) {
+  return *Translator(Translator::kLocal).arguments(args, kwargs);
 }
 
 Value to_value(nb::handle object) {

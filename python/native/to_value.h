@@ -12,11 +12,17 @@
 // once. Subclasses are not plain.
 namespace farcall::detail::py {
 
+struct LentTensor {
+  nb::object object;
+  Tensor tensor;
+};
+
 struct Arguments {
   List args;
   Dict kwargs;
   TensorFlavor flavor = TensorFlavor::kNative;  // The last in that enum's order among the tensors.
-  bool has_opaque_tensor = false;               // A torch tensor that went into a Pickle.
+  bool has_unusual_tensor = false;              // One of torch's that operators do not take.
+  std::vector<LentTensor> lent;                 // From local_arguments() only.
 };
 
 // For a Python callee. `args` is a tuple, and `kwargs` a dict or None. Nothing unless all is plain.
@@ -25,6 +31,10 @@ std::optional<Arguments> plain_arguments(nb::handle args, nb::handle kwargs);
 // For a C++ callee, which cares for content and not for class or identity: a Parameter becomes a
 // tensor, a NumPy scalar a number, and only what has no such form becomes a Pickle.
 Arguments readable_arguments(nb::handle args, nb::handle kwargs);
+
+// The same for a call in this process, which copies no tensor and pickles nothing. NotImplemented
+// stands for an attribute that a method's object lacks.
+Arguments local_arguments(nb::handle args, nb::handle kwargs);
 
 // The plain form of `object`, or else one Pickle of all of it.
 Value to_value(nb::handle object);

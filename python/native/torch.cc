@@ -23,6 +23,7 @@ struct Torch {
   nb::object module;
   nb::object native = module.attr("_C");
   nb::object tensor_type = module.attr("Tensor");
+  nb::object parameter_type = module.attr("nn").attr("Parameter");
   nb::object future_type = native.attr("Future");
   nb::object is_conj = tensor_type.attr("is_conj");
   nb::object is_neg = tensor_type.attr("is_neg");
@@ -119,6 +120,10 @@ bool is_lazy_view(const Torch& torch, nb::handle object, DType dtype) {
          is_true(call(torch.is_neg, object));
 }
 
+bool runs_backwards(const Tensor& tensor) {
+  return std::ranges::any_of(tensor.strides(), [](int64_t stride) { return stride < 0; });
+}
+
 template <class Managed>
 Managed* lend(const Tensor& tensor) {
   struct Loan : Managed {
@@ -192,12 +197,43 @@ std::optional<Tensor> from_torch(nb::handle object) {
   return borrowed_tensor(std::move(view), alias);
 }
 
+std::optional<Tensor> lend_from_torch(nb::handle object, bool& requires_grad) {
+  const Torch* torch = find_torch();
+  if (torch == nullptr) return std::nullopt;
+  if (!object.type().is(torch->tensor_type) && !object.type().is(torch->parameter_type)) {
+    return std::nullopt;
+  }
+  TensorImpl view{.flavor = TensorFlavor::kTorch};
+  if (!describe(*torch, object.ptr(), view) || is_lazy_view(*torch, object, view.dtype)) {
+    return std::nullopt;
+  }
+  requires_grad = is_true(nb::getattr(object, torch->requires_grad));
+  return borrowed_tensor(std::move(view), object);
+}
+
+nb::object torch_view(nb::handle object, const Tensor& whole, const Tensor& view) {
+  if (view.dtype() != whole.dtype() || runs_backwards(view) || view.numel() == 0) return {};
+  const auto to_list = [](const Dims& dims) {
+    nb::list list;
+    for (const int64_t each : dims) list.append(each);
+    return list;
+  };
+  const ptrdiff_t bytes = static_cast<char*>(view.data()) - static_cast<char*>(whole.data());
+  const nb::int_ offset(nb::cast<int64_t>(call(object.attr("storage_offset"))) +
+                        bytes / static_cast<ptrdiff_t>(element_bytes(view.dtype())));
+  return call(call(object.attr("detach")).attr("as_strided"), to_list(view.sizes()),
+              to_list(view.strides()), offset);
+}
+
+void increment_version(nb::handle object) {
+  static ImportedFunction increment("torch.autograd.graph", "increment_version");
+  increment(object);
+}
+
 nb::object to_torch(const Tensor& tensor) {
   const Torch& torch = import_torch();
   if (!tensor.device().is_cpu()) call(torch.module.attr("cuda").attr("init"));
-  const bool runs_backwards = std::any_of(tensor.strides().begin(), tensor.strides().end(),
-                                          [](int64_t stride) { return stride < 0; });
-  nb::object result = lend_to_torch(torch, runs_backwards ? tensor.contiguous() : tensor);
+  nb::object result = lend_to_torch(torch, runs_backwards(tensor) ? tensor.contiguous() : tensor);
   if (tensor.impl().flavor == TensorFlavor::kTorchRequiringGrad) {
     nb::setattr(result, torch.requires_grad, Py_True);
   }
@@ -209,11 +245,14 @@ bool gradients_are_on() {
   return torch != nullptr && is_true(call(torch->is_grad_enabled));
 }
 
+bool autocast_is_on() {
+  const Torch* torch = find_torch();
+  return torch != nullptr && is_true(call(torch->is_any_autocast_enabled));
+}
+
 void reset_torch_modes() {
   static ImportedFunction reset("farcall._torch_modes", "reset");
-  const Torch* torch = find_torch();
-  if (torch == nullptr) return;
-  if (!gradients_are_on() || is_true(call(torch->is_any_autocast_enabled))) reset();
+  if (torch_is_imported() && (!gradients_are_on() || autocast_is_on())) reset();
 }
 
 bool torch_uses_cuda() {

@@ -21,10 +21,21 @@ bool is_torch_future(nb::handle object);
 // any other object, such as a subclass, a sparse tensor or one with attributes.
 std::optional<Tensor> from_torch(nb::handle object);
 
+// The same for a call in this process, during which `object` keeps its memory. It takes a Parameter
+// too, never copies, and gives a tensor that does not need a gradient.
+std::optional<Tensor> lend_from_torch(nb::handle object, bool& requires_grad);
+
+// What `view` is of `whole`, but of `object`, which lent that. Null if torch has no such view.
+nb::object torch_view(nb::handle object, const Tensor& whole, const Tensor& view);
+
+// Tells autograd that the tensor has been changed in place.
+void increment_version(nb::handle object);
+
 // Shares the memory of `tensor`.
 nb::object to_torch(const Tensor& tensor);
 
 bool gradients_are_on();
+bool autocast_is_on();
 
 // Switches gradients on and autocast off for this thread.
 void reset_torch_modes();

@@ -6,40 +6,21 @@
 #include <gtest/gtest.h>
 
 #include <cstring>
-#include <type_traits>
+
+#include "tests/cuda/same_call.h"
 
 namespace farcall::test {
 namespace {
 
 using namespace detail::cuda;
 
-template <class T>
-concept Complete = requires {
-  sizeof(T);
-};
-
-// Whether a value of one type can stand for one of the other, in a call or behind a pointer.
-template <class Ours, class Theirs>
-constexpr bool interchangeable() {
-  if constexpr (!Complete<Ours> || !Complete<Theirs>) {
-    return Complete<Ours> == Complete<Theirs>;
-  } else if constexpr (std::is_pointer_v<Ours> && std::is_pointer_v<Theirs>) {
-    return interchangeable<std::remove_pointer_t<Ours>, std::remove_pointer_t<Theirs>>();
-  } else {
-    return std::is_pointer_v<Ours> == std::is_pointer_v<Theirs> && sizeof(Ours) == sizeof(Theirs);
-  }
-}
-
-template <class... Ours, class... Theirs>
-constexpr bool same_call(Result (*)(Ours...), CUresult (*)(Theirs...)) {
-  return (interchangeable<Ours, Theirs>() && ...);
-}
-
 TEST(DriverApiTest, EachFunctionIsTheHeadersVersionAndTakesWhatItDoes) {
-  // The header renames a function whose interface has changed, with a macro.
-#define FARCALL_SPELLING(symbol) #symbol
-#define FARCALL_COMPARE(name, symbol, ...)         \
-  EXPECT_STREQ(#symbol, FARCALL_SPELLING(symbol)); \
+  // The second version takes the same, but only drivers for CUDA 12.8 and later have it.
+  const auto oldest = [](std::string name) {
+    return name == "cuEventElapsedTime_v2" ? name.erase(name.rfind('_')) : name;
+  };
+#define FARCALL_COMPARE(name, symbol, ...)              \
+  EXPECT_EQ(#symbol, oldest(FARCALL_SPELLING(symbol))); \
   EXPECT_TRUE(same_call(DriverApi().name, static_cast<decltype(&(symbol))>(nullptr))) << #symbol;
   FARCALL_CUDA_DRIVER_FUNCTIONS(FARCALL_COMPARE)
 }
@@ -50,10 +31,14 @@ TEST(DriverApiTest, ConstantsAreTheHeaders) {
   EXPECT_EQ(static_cast<int>(Result::kNotInitialized), CUDA_ERROR_NOT_INITIALIZED);
   EXPECT_EQ(static_cast<int>(Result::kNotReady), CUDA_ERROR_NOT_READY);
   EXPECT_EQ(kStreamNonBlocking, CU_STREAM_NON_BLOCKING);
+  EXPECT_EQ(kEventWithTiming, CU_EVENT_DEFAULT);
   EXPECT_EQ(kEventWithoutTiming, CU_EVENT_DISABLE_TIMING);
   EXPECT_EQ(kPinnedForAllContexts, CU_MEMHOSTALLOC_PORTABLE);
   EXPECT_EQ(kCaptureModeRelaxed, CU_STREAM_CAPTURE_MODE_RELAXED);
   EXPECT_EQ(kPoolReleaseThreshold, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
+  EXPECT_EQ(kMultiprocessorCount, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  EXPECT_EQ(kCapabilityMajor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  EXPECT_EQ(kCapabilityMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 }
 
 TEST(DriverApiTest, PoolPropertiesHaveTheHeadersBytes) {

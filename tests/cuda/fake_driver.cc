@@ -1,10 +1,13 @@
 #include "tests/cuda/fake_driver.h"
 
+#include <dlfcn.h>
+
 #include <map>
 
 #include "farcall/core/error.h"
 #include "farcall/core/process.h"
 #include "farcall/core/storage.h"
+#include "tests/cuda/emulated_grid.h"
 
 namespace farcall::test {
 
@@ -20,8 +23,13 @@ namespace {
 using namespace detail::cuda;
 
 constexpr Result kInvalidValue{1};
+constexpr Result kInvalidImage{200};
 constexpr Result kInvalidContext{201};
+constexpr Result kNotFound{500};
 constexpr Result kLaunchFailed{719};
+
+// Older than any real toolkit that a test may meet, so that the fake libraries are the ones chosen.
+constexpr int kVersion = 11020;
 
 // Larger blocks are counted but have no bytes.
 constexpr size_t kMaxBackedBytes = size_t{1} << 20;
@@ -30,9 +38,25 @@ constexpr size_t kMaxBackedBytes = size_t{1} << 20;
 std::array<int, SimulatedDevice::kDeviceCount> ordinals{0, 1};
 thread_local std::vector<const int*> context_stack;
 
+// Launches that are being timed are only counted, since there are many, and emulating them is slow.
+thread_local int timing_events = 0;
+
 struct FakeEvent {
   Device device;
+  bool has_timing;
   std::shared_ptr<detail::Event> recorded;
+  int launches = 0;  // Which stand for time.
+};
+
+struct FakeFunction {
+  Device device;
+  const EmulatedKernel* kernel;
+};
+
+struct FakeModule {
+  Device device;
+  void* library;
+  std::map<std::string, FakeFunction> functions;
 };
 
 class Blocks {
@@ -45,8 +69,10 @@ class Blocks {
   }
 
   size_t remove(void* data) {
-    const std::lock_guard lock(mutex_);
-    return blocks_.extract(data).mapped().second;
+    std::unique_lock lock(mutex_);
+    const auto block = blocks_.extract(data);
+    lock.unlock();  // Releasing takes the device's lock, under which a stream may call this.
+    return block.mapped().second;
   }
 
  private:
@@ -91,6 +117,19 @@ Result cuGetErrorName(Result result, const char** name) {
 
 Result cuGetErrorString(Result result, const char** text) {
   *text = result == kLaunchFailed ? "launch failure" : "refused";
+  return Result::kSuccess;
+}
+
+Result cuDriverGetVersion(int* version) {
+  *version = kVersion;
+  return Result::kSuccess;
+}
+
+Result cuDeviceGetAttribute(int* value, int attribute, int) {
+  *value = std::map<int, int>{{kCapabilityMajor, 8},
+                              {kCapabilityMinor, 6},
+                              {kMultiprocessorCount, FakeDriver::kMultiprocessors}}
+               .at(attribute);
   return Result::kSuccess;
 }
 
@@ -143,10 +182,11 @@ Result cuStreamWaitEvent(StreamHandle stream, EventHandle event, unsigned) {
 
 Result cuEventCreate(EventHandle* event, unsigned flags) {
   return in_context([&](Device device) {
-    require(flags == kEventWithoutTiming);
+    require(flags == kEventWithoutTiming || flags == kEventWithTiming);
     ++fake_driver().events_made;
     ++fake_driver().live_events;
-    *event = new FakeEvent{device};
+    timing_events += flags == kEventWithTiming;
+    *event = new FakeEvent{device, flags == kEventWithTiming};
   });
 }
 
@@ -155,6 +195,7 @@ Result cuEventRecord(EventHandle handle, StreamHandle stream) {
     auto& event = *static_cast<FakeEvent*>(handle);
     require(event.device == device, kInvalidContext);
     event.recorded = fake_driver().device.record({device, stream});
+    event.launches = fake_driver().launches;
   });
 }
 
@@ -165,9 +206,20 @@ Result cuEventQuery(EventHandle event) {
   });
 }
 
+Result cuEventElapsedTime(float* milliseconds, EventHandle first, EventHandle second) {
+  return in_context([&](Device) {
+    const auto& start = *static_cast<FakeEvent*>(first);
+    const auto& end = *static_cast<FakeEvent*>(second);
+    require(start.has_timing && end.has_timing);
+    require(end.recorded->passed(), Result::kNotReady);
+    *milliseconds = end.launches - start.launches;
+  });
+}
+
 Result cuEventDestroy_v2(EventHandle event) {
   return in_context([&](Device) {
     --fake_driver().live_events;
+    timing_events -= static_cast<FakeEvent*>(event)->has_timing;
     delete static_cast<FakeEvent*>(event);
   });
 }
@@ -189,9 +241,13 @@ Result cuMemAllocFromPoolAsync(DevicePointer* data, size_t bytes, PoolHandle poo
   });
 }
 
-// At once, which is the earliest that the driver could.
-Result cuMemFreeAsync(DevicePointer data, StreamHandle) {
-  return in_context([&](Device) { blocks().remove(reinterpret_cast<void*>(data)); });
+// As early as the driver could.
+Result cuMemFreeAsync(DevicePointer data, StreamHandle stream) {
+  return in_context([&](Device device) {
+    const auto free = [data] { blocks().remove(reinterpret_cast<void*>(data)); };
+    if (fake_driver().device.record({device, stream})->passed()) return free();
+    fake_driver().device.launch({device, stream}, free);
+  });
 }
 
 Result cuMemHostAlloc(void** data, size_t bytes, unsigned flags) {
@@ -214,6 +270,55 @@ Result cuMemcpyAsync(DevicePointer to, DevicePointer from, size_t bytes, StreamH
   return in_context([&](Device device) {
     fake_driver().device.copy({device, stream}, reinterpret_cast<void*>(to),
                               reinterpret_cast<const void*>(from), bytes);
+  });
+}
+
+Result cuModuleLoadData(ModuleHandle* module, const void* image) {
+  return in_context([&](Device device) {
+    void* library = dlopen(static_cast<const char*>(image), RTLD_NOW | RTLD_LOCAL);
+    require(library != nullptr, kInvalidImage);
+    ++fake_driver().live_modules;
+    *module = new FakeModule{device, library};
+  });
+}
+
+Result cuModuleUnload(ModuleHandle handle) {
+  return in_context([&](Device) {
+    const std::unique_ptr<FakeModule> module(static_cast<FakeModule*>(handle));
+    dlclose(module->library);
+    --fake_driver().live_modules;
+    fake_driver().live_modules.notify_all();
+  });
+}
+
+Result cuModuleGetFunction(FunctionHandle* function, ModuleHandle handle, const char* name) {
+  return in_context([&](Device) {
+    auto& module = *static_cast<FakeModule*>(handle);
+    const void* kernel = dlsym(module.library, (std::string(name) + "_description").c_str());
+    require(kernel != nullptr, kNotFound);
+    *function =
+        &(module.functions[name] = {module.device, static_cast<const EmulatedKernel*>(kernel)});
+  });
+}
+
+Result cuLaunchKernel(FunctionHandle handle, unsigned blocks, unsigned grid_height,
+                      unsigned grid_depth, unsigned width, unsigned height, unsigned depth,
+                      unsigned shared_bytes, StreamHandle stream, void** parameters, void** extra) {
+  return in_context([&](Device device) {
+    const auto [home, kernel] = *static_cast<const FakeFunction*>(handle);
+    require(home == device, kInvalidContext);
+    require(blocks > 0 && grid_height == 1 && grid_depth == 1 && depth == 1 && extra == nullptr);
+    require(width * height > 0 && width * height <= std::min(kernel->max_threads, 1024U));
+    require(shared_bytes <= kMaxSharedBytes);
+    const auto* words = static_cast<const int64_t*>(parameters[0]);
+    ++fake_driver().launches;
+    if (timing_events > 0) return;
+    fake_driver().device.launch(
+        {device, stream},
+        [kernel = kernel, grid = Grid{blocks, width, height, shared_bytes},
+         argument = std::vector(words, words + kernel->argument_bytes / sizeof(int64_t))] {
+          run_grid(*kernel, grid, argument.data());
+        });
   });
 }
 

@@ -9,8 +9,10 @@ namespace farcall::test {
 
 // The state of a stand-in for libcuda, which runs its work on a simulated device. Like the driver
 // it refuses a call made in the wrong context. It also refuses flags that would make work wait, and
-// has no function that synchronises.
+// has no function that synchronises. Its machine code is the path of a library that the fake NVRTC
+// has built.
 struct FakeDriver {
+  static constexpr int kMultiprocessors = 2;  // So few that small reductions are split.
   static constexpr size_t kMemoryBytes = size_t{1} << 40;
 
   SimulatedDevice device;  // Stream handles are this device's.
@@ -19,6 +21,8 @@ struct FakeDriver {
   std::array<int, SimulatedDevice::kDeviceCount> context_retains{};
   std::atomic<int> events_made = 0;
   std::atomic<int> live_events = 0;
+  std::atomic<int> launches = 0;
+  std::atomic<int> live_modules = 0;
   std::atomic<size_t> pinned_bytes = 0;
 };
 

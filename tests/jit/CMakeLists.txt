@@ -1,5 +1,13 @@
+add_library(jit_test_tensors OBJECT tensors.cc)
+target_link_libraries(jit_test_tensors PUBLIC farcall_core farcall::gtest)
+
 farcall_add_test(jit_test
-  SOURCES
-    compile_job_test.cc helpers.cc kernel_cache_test.cc kernel_test.cc language_test.cc
-    operators_test.cc progression_test.cc script_errors_test.cc stages_test.cc
-  USES farcall_jit farcall_language farcall_ops farcall_core)
+  SOURCES compile_job_test.cc fusion_test.cc helpers.cc kernel_cache_test.cc kernel_model.cc
+    kernel_test.cc progression_test.cc stages_test.cc
+  USES jit_test_tensors farcall_jit farcall_language farcall_ops farcall_core farcall_cuda)
+
+foreach(folder ops language gpu)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()

@@ -36,10 +36,10 @@ bool passes_with_cc(const std::string& cc, const std::function<void()>& body) {
   });
 }
 
-TEST(CompileJobs, HoldNoTextOfTheScriptAndNoSizes) {
+TEST(CompileJobs, HoldNoTextOfTheScriptAndNoElements) {
   const Bytes job = job_of("(secret): hidden = secret.exp(); return hidden + 1, 'private'");
-  EXPECT_EQ(job, job_of("(x): return x.exp() + 1", {tensor_of({5, 6}, {2, 1})}));
-  EXPECT_THAT(generate_c(decode_job(job).kernels), Not(HasSubstr("secret")));
+  EXPECT_EQ(job, job_of("(x): return x.exp() + 1", {tensor_of({5})}));
+  EXPECT_THAT(generate_c(decode_job(job).routines), Not(HasSubstr("secret")));
 }
 
 TEST(CompileJobs, TheSameJobGivesTheSameBytes) {
@@ -49,7 +49,8 @@ TEST(CompileJobs, TheSameJobGivesTheSameBytes) {
 }
 
 TEST(CompileJobs, VectorMathsIsUsedOnlyWhereTheTargetHasIt) {
-  CompileJob job = decode_job(job_of("(x): return x.sin() + x.cos()"));
+  CompileJob job =
+      decode_job(job_of("(x): return x.sin() + x.cos()", {tensor_of(std::vector<double>(99))}));
   const auto calls_libmvec = [&] {
     return run_compile_job(encode_job(job)).data.find("_ZGV") != std::string::npos;
   };
@@ -80,13 +81,14 @@ TEST(CompileJobs, OneForAnotherMachineOrVersionIsRefused) {
 
 RC_GTEST_PROP(CompileJobs, DamagedOnesGiveCodeOrAnError, ()) {
   static const Bytes intact =
-      job_of("(x, k): y = x * k; y += 1; return y, x.clamp(max=2.5)", {tensor_of({1}), 2});
+      job_of("(x, i, k): y = x[i] * k; y += 1; return y.softmax(-1), x.sum(0)",
+             {tensor_of({1, 2, 3, 4}, {2, 2}), tensor_of({1, 0, 1}, DType::kInt64), 2});
   for (int attempt = 0; attempt < 20; ++attempt) {
     Bytes job = intact;
     job.data[*rc::gen::resize(100, rc::gen::inRange<size_t>(0, job.data.size()))] =
         *rc::gen::arbitrary<char>();
     try {
-      RC_ASSERT(!generate_c(decode_job(job).kernels).empty());
+      RC_ASSERT(!generate_c(decode_job(job).routines).empty());
     } catch (const Error& error) {
       RC_ASSERT(error.kind() == ErrorKind::kInvalidArgument);
     }

@@ -3,80 +3,33 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <cmath>
-
-#include "farcall/jit/ops/convert.h"
-#include "farcall/jit/ops/operators.h"
+#include "farcall/jit/fusion/tracer.h"
+#include "farcall/jit/language/lowering.h"
 
 namespace farcall::test {
 
-Tensor tensor_of(const std::vector<double>& values, DType dtype) {
-  return tensor_of(values, {static_cast<int64_t>(values.size())}, dtype);
-}
-
-Tensor tensor_of(const std::vector<double>& values, const Dims& sizes, DType dtype) {
-  Tensor tensor = Tensor::empty(sizes, dtype);
-  EXPECT_EQ(tensor.numel(), values.size());
-  convert(tensor.data(), dtype, values.data(), DType::kFloat64, sizeof(double), tensor.numel());
-  return tensor;
-}
-
-Tensor view_of(const Tensor& base, const Dims& sizes, const Dims& strides, int64_t offset) {
-  return Tensor::wrap(static_cast<char*>(base.data()) + offset * element_bytes(base.dtype()), sizes,
-                      strides, base.dtype(), Device::cpu(), [base] {});
-}
-
-std::vector<double> elements(const Value& tensor) {
-  const Tensor packed = tensor.as_tensor().contiguous();
-  std::vector<double> values(packed.numel());
-  convert(values.data(), DType::kFloat64, packed.data(), packed.dtype(),
-          element_bytes(packed.dtype()), packed.numel());
-  return values;
-}
-
-testing::AssertionResult same_value(const Value& expected, const Value& actual, double tolerance) {
-  const auto differ = [](const auto& a, const auto& b) {
-    return testing::AssertionFailure() << "expected " << a << ", but got " << b;
-  };
-  if (expected.kind() != actual.kind())
-    return differ(to_string(expected.kind()), to_string(actual.kind()));
-  if (expected.kind() == Value::Kind::kTuple) {
-    const List& items = expected.items();
-    if (items.size() != actual.items().size()) return differ(items.size(), actual.items().size());
-    for (size_t i = 0; i < items.size(); ++i) {
-      if (auto same = same_value(items[i], actual.items()[i], tolerance); !same)
-        return same << " in item " << i;
-    }
-  } else if (expected.kind() == Value::Kind::kTensor) {
-    const auto shape = [](const Tensor& t) {
-      return std::string(to_string(t.dtype())) + to_string(t.sizes());
-    };
-    if (shape(expected.as_tensor()) != shape(actual.as_tensor())) {
-      return differ(shape(expected.as_tensor()), shape(actual.as_tensor()));
-    }
-    const std::vector<double> a = elements(expected);
-    const std::vector<double> b = elements(actual);
-    for (size_t i = 0; i < a.size(); ++i) {
-      if (a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i]))) continue;
-      if (std::abs(a[i] - b[i]) / (1 + std::abs(a[i])) < tolerance) continue;
-      return differ(a[i], b[i]) << " at element " << i;
-    }
-  } else if (expected.kind() == Value::Kind::kBool) {
-    if (expected.as_bool() != actual.as_bool()) return differ(expected.as_bool(), actual.as_bool());
-  } else if (!expected.is_none() && expected.as_float() != actual.as_float()) {
-    return differ(expected.as_float(), actual.as_float());
-  }
-  return testing::AssertionSuccess();
-}
-
-Value run(std::string_view op, const List& args, const Dict& kwargs) {
-  return run_operator(*find_operator(op), args, kwargs);
-}
-
-std::shared_ptr<ScriptFunction> fresh_script(const std::string& rest, const Dict& globals) {
+std::shared_ptr<ScriptFunction> fresh_script(const std::string& rest) {
   static int count = 0;
-  return ScriptFunction::define(
-      {"def f" + std::to_string(++count) + rest, "model.py", 10, globals});
+  return ScriptFunction::define({"def f" + std::to_string(++count) + rest, "model.py", 10});
+}
+
+Fusion fusion_of(const std::string& rest, const List& args, const DeviceLimits& limits) {
+  const Program program = lower({"def f" + rest});
+  const Frame frame = enter(program, args);
+  Snapshot snapshot;
+  EXPECT_TRUE(take_snapshot(frame, snapshot));
+  return fuse(trace_segment(program, frame, snapshot.leaves, Unrolling::kManyTurns).value().trace,
+              limits);
+}
+
+std::vector<Routine> open_routines(const Fusion& fusion) {
+  std::vector<Routine> routines;
+  for (const Kernel& kernel : fusion.kernels) {
+    Routine& routine =
+        routines.emplace_back(Routine{kernel, {0, 1}, {kernel.scratch_bytes == kZero && kernel.split_total == kZero}});
+    routine.fixed.resize(kernel.parameter_count);
+  }
+  return routines;
 }
 
 SteeredCompiler& SteeredCompiler::install() {

@@ -9,7 +9,6 @@
 #include <future>
 
 #include "farcall/jit/codegen/compile_job.h"
-#include "farcall/jit/language/lowering.h"
 #include "tests/jit/helpers.h"
 
 namespace farcall::test {
@@ -20,8 +19,9 @@ namespace fs = std::filesystem;
 constexpr size_t kLibraryBytes = 1000;
 
 Bytes job_for(int factor, const Target& target = this_machine()) {
-  const Program program = lower({"def f(x): return x * " + std::to_string(factor)});
-  return encode_job({target, fuse(program.graph, {tensor_of({1})}).kernels});
+  std::vector<Routine> routines = open_routines(fusion_of("(x): return x * 2", {tensor_of({1})}));
+  routines[0].fixed.back() = factor;
+  return encode_job({target, routines});
 }
 
 Bytes answer_to(const Bytes& job) { return seal_answer(job, std::string(kLibraryBytes, 'x')); }

@@ -12,30 +12,28 @@ namespace {
 // Two made-up stages, whose answers the test gives in any order.
 class TwoStages : public testing::Test {
  protected:
-  struct Named final : Executable {
-    explicit Named(std::string text) : name(std::move(text)) {}
-    std::optional<Value> run(const List&) const override { return name; }
-    std::string name;
-  };
-
   TwoStages() {
     const auto data = std::make_shared<int>();
     kept_for_pending = data;
     const auto finish = [data, this](const Bytes&, const Bytes& answer) {
       finisher = std::this_thread::get_id();
-      return std::make_unique<const Named>(answer.data);
+      return std::make_unique<const Executable>(nullptr, std::vector{answer.data.size()});
     };
     progression = std::make_shared<Progression>(
         "two", std::vector<StageRequest>{{1, {"1"}, finish}, {2, {"2"}, finish}});
     SteeredCompiler& compiler = SteeredCompiler::install();
-    progression->request(compiler);
+    for (const int stage : {1, 2}) progression->request(stage, compiler);
     while (answers.size() < 2) {
       auto job = compiler.take();
       answers.emplace(std::stoi(job.bytes.data), std::move(job.answer));
     }
   }
 
-  std::string serving() const { return progression->best().executable->run({})->as_string(); }
+  // Each notes the length of its answer.
+  static std::string name_of(const Executable& stage) {
+    return stage.routines.at(0) == 5 ? "first" : "second";
+  }
+  std::string serving() const { return name_of(*progression->best().executable); }
 
   std::shared_ptr<Progression> progression;
   std::map<int, Promise> answers;
@@ -53,7 +51,7 @@ TEST_F(TwoStages, EachServesAsSoonAsItArrives) {
   ASSERT_TRUE(progression->wait(patience()));
 
   EXPECT_EQ(serving(), "second");
-  EXPECT_EQ(first->run({})->as_string(), "first");  // A call may still be inside it.
+  EXPECT_EQ(name_of(*first), "first");  // A call may still be inside it.
   EXPECT_NE(finisher, std::this_thread::get_id());
 }
 

@@ -5,7 +5,9 @@
 #include <thread>
 
 #include "farcall/jit/codegen/compile_job.h"
+#include "farcall/jit/codegen/platform.h"
 #include "tests/jit/helpers.h"
+#include "tests/support/steering.h"
 
 namespace farcall::test {
 namespace {
@@ -19,6 +21,15 @@ int occurrences(const std::string& text, const std::string& part) {
   return count;
 }
 
+// Changes the last place where the generated source has `before`.
+void answer_with_edit(const SteeredCompiler::Job& job, const std::string& before,
+                      const std::string& after) {
+  const auto [target, routines] = decode_job(job.bytes);
+  std::string source = cpu_platform().generate(routines, target);
+  source.replace(source.rfind(before), before.size(), after);
+  job.answer.set_value(seal_answer(job.bytes, cpu_platform().build(source, target, {})));
+}
+
 class Stages : public testing::Test {
  protected:
   // The stage that answered, once the answer has proved right.
@@ -28,14 +39,34 @@ class Stages : public testing::Test {
     return f->stats().stage;
   }
 
+  // Calls until the job that was answered has been dealt with. Unlike wait_until_compiled(), that
+  // asks for no further stage.
+  void settle(const std::function<void()>& call_once) const {
+    ASSERT_TRUE(eventually([&] {
+      call_once();
+      return f->stats().stage > 0 || f->stats().failed_jobs > 0;
+    }));
+  }
+  void settle(DType dtype = DType::kFloat32) {
+    settle([&] { call(dtype); });
+  }
+
+  // Makes `f` that function, and leaves stage 1 in service for arguments like those of `make_args`.
+  void compile(const std::string& rest, const std::function<List()>& make_args) {
+    f = fresh_script(rest);
+    f->run(make_args(), {});
+    for (int job = 0; job < f->stats().variants; ++job) compiler.take().compile();
+    settle([&] { f->run(make_args(), {}); });
+    ASSERT_EQ(f->stats().failed_jobs, 0);
+  }
+
   // Calls, lets `answer` settle the job, and expects one warning and the interpreter from then on.
   void expect_skipped(const std::string& reason, const std::function<void()>& answer) {
     testing::internal::CaptureStderr();
     call();
     answer();
-    EXPECT_TRUE(f->wait_until_compiled(patience()));
+    settle();
     EXPECT_EQ(call(), 0);
-    EXPECT_TRUE(f->wait_until_compiled(patience()));
     const std::string log = testing::internal::GetCapturedStderr();
     EXPECT_EQ(occurrences(log, reason), 1) << log;
     EXPECT_THAT(log, HasSubstr(f->name()));
@@ -44,22 +75,44 @@ class Stages : public testing::Test {
   }
 
   SteeredCompiler& compiler = SteeredCompiler::install();
-  const std::shared_ptr<ScriptFunction> f = fresh_script("(x): return x * 2 + 1");
+  std::shared_ptr<ScriptFunction> f = fresh_script("(x): return x * 2 + 1");
 };
 
 TEST_F(Stages, TheInterpreterAnswersUntilTheKernelArrives) {
   EXPECT_EQ(call(), 0);
   const auto job = compiler.take();
   EXPECT_EQ(call(), 0);
-  EXPECT_FALSE(f->wait_until_compiled(Clock::now()));
+  EXPECT_THAT(f->stats().calls_by_stage, ElementsAre(2, 0, 0));
 
   job.compile();
-  ASSERT_TRUE(f->wait_until_compiled(patience()));
-
+  settle();
   EXPECT_EQ(call(), 1);
-  EXPECT_THAT(f->stats().calls_by_stage, ElementsAre(2, 1, 0));
   EXPECT_EQ(f->stats().compile_jobs, 1);
+
+  EXPECT_FALSE(f->wait_until_compiled(Clock::now()));
+  compiler.take().compile();
+  ASSERT_TRUE(f->wait_until_compiled(patience()));
+  EXPECT_EQ(call(), 2);
+  EXPECT_THAT(f->stats().calls_by_stage, ElementsAre(testing::Ge(2), 2, 1));
   EXPECT_EQ(f->stats().failed_jobs, 0);
+}
+
+TEST_F(Stages, TheSecondOneMayComeFirst) {
+  call();
+  const auto first = compiler.take();
+  f->wait_until_compiled(Clock::now());
+  compiler.take().compile();
+  ASSERT_TRUE(f->wait_until_compiled(patience()));
+  EXPECT_EQ(call(), 2);
+  EXPECT_THAT(first.answer.future().error(), testing::Optional(is_error(ErrorKind::kCancelled)));
+}
+
+TEST_F(Stages, AHotFunctionAsksForTheSecondByItself) {
+  const Tensor large = view_of(tensor_of({1}), {1 << 24}, {0});
+  compile("(x): return (x + 1).amax()", [&] { return List{large}; });
+  EXPECT_EQ(f->stats().compile_jobs, 1);
+  for (int i = 0; i < 40; ++i) f->run({large}, {});
+  EXPECT_GT(decode_job(compiler.take().bytes).routines.size(), 2);
 }
 
 TEST_F(Stages, CallsDoNotWaitForACompilerThatBlocks) {
@@ -69,11 +122,11 @@ TEST_F(Stages, CallsDoNotWaitForACompilerThatBlocks) {
   EXPECT_EQ(call(), 0);
   gate->count_down();
   compiler.take().compile();
-  ASSERT_TRUE(f->wait_until_compiled(patience()));
+  settle();
   EXPECT_EQ(call(), 1);
 }
 
-TEST_F(Stages, ConcurrentCallersCauseOneJobAndSeeNoStepDown) {
+TEST_F(Stages, ConcurrentCallersCauseOneVariantAndSeeNoStepDown) {
   std::atomic<bool> stop = false;
   std::vector<std::thread> callers(4);
   for (std::thread& caller : callers) {
@@ -83,7 +136,7 @@ TEST_F(Stages, ConcurrentCallersCauseOneJobAndSeeNoStepDown) {
     });
   }
   compiler.take().compile();
-  EXPECT_TRUE(f->wait_until_compiled(patience()));
+  settle();
   const uint64_t interpreted = f->stats().calls_by_stage[0];
   stop = true;
   for (std::thread& caller : callers) caller.join();
@@ -91,7 +144,7 @@ TEST_F(Stages, ConcurrentCallersCauseOneJobAndSeeNoStepDown) {
   // Each caller may have been inside the interpreter at the swap.
   EXPECT_LE(f->stats().calls_by_stage[0], interpreted + callers.size());
   EXPECT_GE(f->stats().calls_by_stage[1], 400);
-  EXPECT_EQ(f->stats().compile_jobs, 1);
+  EXPECT_EQ(f->stats().variants, 1);
 }
 
 TEST_F(Stages, APendingCompileKeepsNoArgumentAlive) {
@@ -130,25 +183,89 @@ TEST_F(Stages, AnAnswerThatIsNoLibraryIsSkipped) {
 }
 
 TEST_F(Stages, AKernelThatDisagreesWithTheInterpreterNeverServes) {
-  expect_skipped("disagrees with the interpreter", [&] {
-    const auto job = compiler.take();
-    CompileJob altered = decode_job(job.bytes);
-    for (Node& node : altered.kernels[0].body.nodes) {
-      if (node.kind == Node::Kind::kConstant) node.constant = 2;
-    }
-    const Bytes wrong = encode_job(altered);
-    job.answer.set_value(
-        seal_answer(job.bytes, std::string(open_answer(wrong, run_compile_job(wrong)))));
+  expect_skipped("disagrees with the interpreter",
+                 [&] { answer_with_edit(compiler.take(), "a * b", "a * b * 1.001"); });
+}
+
+TEST_F(Stages, AKernelThatIsSlowerThanTheInterpreterNeverServes) {
+  expect_skipped("times as long as the interpreter", [&] {
+    answer_with_edit(compiler.take(), "return fault;",
+                     "for (volatile int i = 0; i < 3000000; ++i); return fault;");
   });
 }
 
 TEST_F(Stages, EachDtypeIsAVariantWithItsOwnStage) {
   call(DType::kInt32);
   compiler.take().compile();
-  ASSERT_TRUE(f->wait_until_compiled(patience()));
+  settle(DType::kInt32);
   EXPECT_EQ(call(DType::kFloat64), 0);
   EXPECT_EQ(call(DType::kInt32), 1);
   EXPECT_EQ(f->stats().variants, 2);
+}
+
+TEST_F(Stages, ASizeThatHasChangedIsLeftOpenFromThenOn) {
+  const auto run = [&](size_t size) {
+    const std::vector<double> ones(size, 1);
+    EXPECT_THAT(elements(f->run({tensor_of(ones)}, {})), testing::Each(3));
+  };
+  for (const size_t size : {5, 6}) {
+    run(size);
+    compiler.take().compile();
+    settle([&] { run(size); });
+  }
+  for (size_t size = 2; size < 70; ++size) {
+    run(size);
+    EXPECT_EQ(f->stats().stage, 1);
+  }
+  EXPECT_EQ(f->stats().variants, 2);
+}
+
+TEST_F(Stages, NumbersMayChangeWithoutANewVariant) {
+  compile("(x, rate, step): return x * (rate / 2 ** step) if rate > 0 else x", [] {
+    return List{tensor_of({8}), 1.0, 1};
+  });
+  EXPECT_THAT(elements(f->run({tensor_of({8}), 3.0, 2}, {})), ElementsAre(6));
+  EXPECT_EQ(f->stats().stage, 1);
+  EXPECT_THAT(elements(f->run({tensor_of({8}), -3.0, 2}, {})), ElementsAre(8));
+  EXPECT_THAT(elements(f->run({tensor_of({8}), 3.0, -1}, {})), ElementsAre(48));
+  EXPECT_EQ(f->stats().variants, 1);
+}
+
+TEST_F(Stages, KernelsServeOnBothSidesOfAnInstructionThatNeedsData) {
+  compile("(x):\n  while x.sum() < 100: x = x * 2\n  return x + 1", [] {
+    return List{tensor_of({1, 2})};
+  });
+  EXPECT_THAT(elements(f->run({tensor_of({5, 50})}, {})), ElementsAre(11, 101));
+  EXPECT_EQ(f->stats().stage, 1);
+}
+
+TEST_F(Stages, AnUpdateSeesArgumentsThatOverlapOnlyInALaterCall) {
+  compile("(x, y): x += 1; return x * y", [] {
+    return List{tensor_of({1, 2}), tensor_of({1, 2})};
+  });
+  const Tensor both = tensor_of({1, 2, 3});
+  EXPECT_THAT(elements(f->run({view_of(both, {2}, {1}, 1), view_of(both, {2}, {1})}, {})),
+              ElementsAre(3, 12));
+  EXPECT_THAT(elements(both), ElementsAre(1, 3, 4));
+}
+
+TEST_F(Stages, AFaultInAKernelShowsItsLineAndKeepsJustTheUpdatesBeforeIt) {
+  const auto index = [](double value) { return tensor_of({value}, DType::kInt64); };
+  compile("(x, i):\n  x += 1\n  y = x.index_select(0, i)\n  x += y", [&] {
+    return List{tensor_of({1, 2}), index(1)};
+  });
+  for (const double wrong : {2.0, -1.0, 1e15}) {
+    const Tensor x = tensor_of({1, 2});
+    EXPECT_THAT(f->call({x, index(wrong)}, {}).error(),
+                testing::Optional(is_error(ErrorKind::kScript, "y = x.index_select")));
+    EXPECT_THAT(elements(x), ElementsAre(2, 3));
+  }
+}
+
+TEST_F(Stages, ACallThatMakesNoSenseCostsNoVariant) {
+  f = fresh_script("(x, y): return -x + y");
+  EXPECT_TRUE(f->call({tensor_of({1, 2}), tensor_of({1, 2, 3})}, {}).error());
+  EXPECT_EQ(f->stats().variants, 0);
 }
 
 TEST_F(Stages, PastEightVariantsItWarnsOnceAndInterprets) {
@@ -159,7 +276,7 @@ TEST_F(Stages, PastEightVariantsItWarnsOnceAndInterprets) {
       EXPECT_THAT(elements(add->call({tensor_of({1}, dtype), y}, {}).wait()), ElementsAre(3));
     }
   }
-  EXPECT_EQ(occurrences(testing::internal::GetCapturedStderr(), "interprets any others"), 1);
+  EXPECT_EQ(occurrences(testing::internal::GetCapturedStderr(), "interprets any other"), 1);
   EXPECT_EQ(add->stats().variants, 8);
   std::vector<SteeredCompiler::Job> jobs(8);
   for (auto& job : jobs) job = compiler.take();
@@ -175,7 +292,7 @@ TEST_F(Stages, AFunctionWithoutTensorWorkAsksForNothing) {
 TEST_F(Stages, AForkedChildKeepsKernelsAndAsksAgainForPendingOnes) {
   call(DType::kInt32);
   compiler.take().compile();
-  ASSERT_TRUE(f->wait_until_compiled(patience()));
+  settle(DType::kInt32);
   call();
   const auto parents_job = compiler.take();
 
@@ -184,7 +301,7 @@ TEST_F(Stages, AForkedChildKeepsKernelsAndAsksAgainForPendingOnes) {
     EXPECT_EQ(call(DType::kInt32), 1);
     EXPECT_EQ(call(), 0);
     own.take().compile();
-    EXPECT_TRUE(f->wait_until_compiled(patience()));
+    settle();
     EXPECT_EQ(call(), 1);
   }));
   EXPECT_TRUE(parents_job.answer.future().cancel());  // The child left it pending.

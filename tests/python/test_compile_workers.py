@@ -58,8 +58,8 @@ def call(factor):
 
 
 def compile_and_call(factor):
-    call(factor)
-    assert scaled_by(factor).wait_until_compiled(timeout=120)
+    """Unlike wait_until_compiled(), it asks for no second stage."""
+    wait_until(lambda: any(call(factor)[key] for key in ("stage", "failed_jobs")))
     return call(factor)
 
 
@@ -155,14 +155,15 @@ def test_compile_workers_must_be_members(tmp_path):
 
 
 ONE_RUN = """
-    import numpy, farcall as rpc
+    import time, numpy, farcall as rpc
 
     @rpc.script
     def f(x):
         return x * 2 + 1
 
-    f(numpy.ones(2))
-    f.wait_until_compiled(timeout=120)
+    while not (f.stats()["stage"] or f.stats()["failed_jobs"]):
+        f(numpy.ones(2))
+        time.sleep(0.01)
     assert f(numpy.ones(2)).tolist() == [3, 3]
     print(*(f.stats()[key] for key in ("stage", "compile_jobs", "cache_hits")))
 """

@@ -1,6 +1,8 @@
 """Script functions as Python sees them."""
 
 import math as maths
+import subprocess
+import sys
 import types
 
 import numpy as np
@@ -11,6 +13,8 @@ from torch.nn import functional
 from torch.nn.functional import gelu
 
 import farcall as rpc
+from support import output_of
+from test_script_programs import define
 
 SCALE = 3
 config = types.SimpleNamespace(shift=np.float32(0.5))
@@ -70,6 +74,136 @@ def test_only_a_def_with_source_can_be_a_script():
     for function, explanation in [(lambda x: x, "def"), (scope["hidden"], "in a file")]:
         with pytest.raises(rpc.ScriptError, match=explanation):
             rpc.script(function)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "def f(x, k=2):\r\n\ty = x * \\\r\n k  # 倍\r\n\treturn y\r\n",
+        "def f(\n  x: 'T',\n  k: int = len([1, 2]),\n) -> None:\n  '\\d \\N{BULLET}'\n  return x * k\n",
+        "µ = 2\ndef f(x):\n    größe = x * µ\n    return größe\n",
+        "class A:\n  k = 2\n  def f(x, k=k):\n    '''Doc\nleft.'''\n# left\n    return x * k\nf = A.f\n",
+        "from torch import mul as by\nD = {'k': (2,)}\ndef f(x): return by(x, D['k'][0])\n",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:invalid escape")
+def test_source_as_people_write_it_gives_the_same_result(text):
+    assert rpc.script(define(text))(torch.tensor(21)).item() == 42
+
+
+def test_a_script_can_be_defined_on_the_command_line():
+    program = "import farcall as rpc\n@rpc.script\ndef f(n):\n  return n * 2\nprint(f(21))"
+    assert subprocess.check_output([sys.executable, "-c", program, "argument"]) == b"42\n"
+
+
+def test_an_error_in_a_called_script_shows_that_scripts_line_and_a_caret():
+    inner = rpc.script(define("def inner(x):\n\n    return x + x[1:]\n", "inner"))
+    outer = rpc.script(define("def f(x): return inner(x)\n", inner=inner))
+    with pytest.raises(rpc.ScriptError, match=r"<cell \d+>:3: add.*\n {6}return x .*\n {15}\^$"):
+        outer(torch.ones(3))
+
+
+def test_ctrl_c_ends_an_endless_loop(tmp_path):
+    program = """
+        import signal
+        import farcall as rpc
+
+        @rpc.script
+        def spin(n):
+            while True:
+                n += 1
+
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            spin(0)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert output_of(tmp_path, program) == "interrupted"
+
+
+def test_an_argument_is_changed_in_place_and_comes_back_as_itself():
+    @rpc.script
+    def bump(x, anything=None):
+        x += 1
+        return x, x[1:], anything
+
+    anything = object()
+    for x in (torch.zeros(3, 20_000).T[1:], np.zeros(3)):
+        same, tail, passed = bump(x, anything)
+        tail += 1
+        assert same is x
+        assert passed is anything
+        assert (x[0].max(), x[1:].min()) == (1, 2)
+    with pytest.raises(rpc.ScriptError, match="read-only"):
+        bump(np.frombuffer(bytes(8)))
+
+
+def test_dtypes_devices_and_sizes_are_arguments_and_defaults():
+    @rpc.script
+    def blank(size, device, dtype=torch.half):
+        return torch.zeros(*size, 1, dtype=dtype, device=device)
+
+    size, cpu = torch.Size([2, 3]), torch.device("cpu")
+    torch.testing.assert_close(blank(size, cpu), torch.zeros(2, 3, 1).half())
+    assert blank(size, cpu, torch.int32).dtype == torch.int32
+
+
+def test_every_operator_also_runs_in_torch():
+    homes = (torch, functional, torch.special, torch.linalg, torch.Tensor)
+    for name in dir(rpc.ops):
+        assert any(callable(getattr(home, name, None)) for home in homes), name
+
+
+native_add = rpc.builtin("add")
+
+
+@pytest.mark.usefixtures("in_worker0")
+def test_a_script_calls_builtins_with_or_without_torch():
+    @rpc.script
+    def mixed(x, y):
+        return x * native_add(y, rpc.builtin("echo")(y))
+
+    x, y = torch.ones(1, requires_grad=True), torch.tensor([3.0])
+    assert rpc.rpc_sync("worker1", mixed, (y, y)).item() == 18
+    mixed(x, y).backward()
+    assert x.grad.item() == 6
+    with pytest.raises(rpc.RpcError, match="no derivative"):
+        mixed(y, x)
+
+
+@rpc.script
+def descend(weight, gradient):
+    weight.local_value().sub_(gradient)
+
+
+@rpc.script
+def train_from_afar(weight, steps):
+    for _ in range(steps):
+        rpc.rpc_sync(weight.owner(), descend, (weight, weight.to_here() / 2))
+    return weight.to_here()
+
+
+@pytest.mark.usefixtures("in_worker0")
+def test_a_script_reads_and_changes_the_parameter_of_an_rref():
+    weight = rpc.remote("worker2", torch.nn.Parameter, (torch.tensor([32.0]),))
+    assert rpc.rpc_sync("worker1", train_from_afar, (weight, 2)).item() == 8
+    with torch.no_grad():
+        assert train_from_afar(weight, 2).item() == 2
+
+
+@pytest.mark.usefixtures("in_worker0")
+def test_a_script_that_is_its_own_remote_target_has_gradients_too():
+    @rpc.script
+    def power(x, n):
+        return x if n == 1 else x * rpc.rpc_sync(n % 3, power, (x, n - 1))
+
+    assert power(2, 5) == 32
+    x = torch.tensor(2.0, requires_grad=True)
+    with rpc.autograd.context() as context:
+        rpc.autograd.backward(context, [power(x, 3)])
+        assert rpc.autograd.get_gradients(context)[x] == 12
 
 
 def test_the_first_call_is_interpreted_and_a_later_one_compiled():

@@ -46,7 +46,8 @@ class Recorder:
         if not torch.is_grad_enabled() or self.context.is_over:
             return unchanged
         if isinstance(func, _core.Target):
-            if not _needs_gradient((args, kwargs)):
+            fetches = isinstance(func, _core.Script) and func._fetches()
+            if not fetches and not _needs_gradient((args, kwargs)):
                 return unchanged
             func = _differentiable(func)
         if not callable(func) or not self.context.admit_callee(to.id):
@@ -147,8 +148,10 @@ class paused:
 
 def _needs_gradient(thing: object) -> bool:
     """Looks where an operator or a script would."""
-    if isinstance(thing, (tuple, list, dict)):
-        return any(map(_needs_gradient, thing.values() if isinstance(thing, dict) else thing))
+    if isinstance(thing, (dict, torch.nn.ParameterDict)):
+        return any(map(_needs_gradient, thing.values()))
+    if isinstance(thing, (tuple, list, torch.nn.ParameterList)):
+        return any(map(_needs_gradient, thing))
     return isinstance(thing, torch.Tensor) and thing.requires_grad
 
 
@@ -158,7 +161,7 @@ def _differentiable(target: _core.Target) -> Any:
             f"{target!r} has no derivative, but an argument needs a gradient. Pass its detach(), "
             "or call it from the forward() and backward() of a torch.autograd.Function."
         )
-    return getattr(target, "__wrapped__", target)  # An operator runs in torch when it is called.
+    return getattr(target, "_in_torch", target)  # An operator runs in torch when it is called.
 
 
 def _is_plain(thing: Any, needing_gradients: dict[int, torch.Tensor], depth: int = 0) -> bool:

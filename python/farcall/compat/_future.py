@@ -26,6 +26,9 @@ class Future(Generic[_T]):
         """For isinstance(). A real subclass would have a C++ future inside to keep in step."""
         return torch.futures.Future
 
+    def __farcall_future__(self) -> farcall.Future[_T]:
+        return self._native
+
     def done(self) -> bool:
         return self._native.done()
 

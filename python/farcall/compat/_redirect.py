@@ -7,7 +7,6 @@ from types import ModuleType
 
 import torch
 
-from farcall import _torch_futures
 from farcall.compat import _import_hooks, _phrases, _remote_errors, _rref
 
 _RPC = "torch.distributed.rpc"
@@ -32,7 +31,6 @@ def redirect() -> None:
     _phrases.add_to_errors()
     _remote_errors.report_as_torch_does()
     _rref.extend_rref()
-    _torch_futures.extend_collect_all()
     originals = {name: sys.modules[name] for name in _STAND_INS if name in sys.modules}
     stand_ins = {name: importlib.import_module(_STAND_INS[name]) for name in originals}
     sys.modules.update(stand_ins)

@@ -1,0 +1,1 @@
+"""Script functions beside torch.compile and torch eager."""

@@ -1,0 +1,173 @@
+#include <array>
+#include <atomic>
+#include <ctime>
+#include <mutex>
+
+#include "farcall/core/host_memory.h"
+#include "farcall/core/storage.h"
+#include "farcall/jit/codegen/c_compiler.h"
+#include "farcall/jit/codegen/c_generator.h"
+#include "farcall/jit/codegen/cpu_schedules.h"
+#include "farcall/jit/codegen/library.h"
+#include "farcall/jit/codegen/step_text.h"
+#include "farcall/jit/ops/parallel.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+// In steps over one element: about ten microseconds, which is worth another thread.
+constexpr int64_t kPieceCost = 400'000;
+constexpr int64_t kCostOfACall = 12;  // Such as exp().
+constexpr int64_t kCostOfMemory = 3;
+
+constexpr int64_t kColumnsPerThread = 1024;  // A page of floats, which the prefetcher follows.
+constexpr int64_t kScratchOnStack = 32 << 10;
+constexpr int64_t kMaxScratchBytes = 64 << 20;
+
+int64_t cost_of(const Step& step) {
+  if (step.kind == Step::Kind::kLoad || step.kind == Step::Kind::kStore) return kCostOfMemory;
+  if (step.formula == nullptr) return 0;
+  return step.formula->expression.find('(') != std::string_view::npos ? kCostOfACall : 1;
+}
+
+// Unlike the wall clock, it stands still while other threads have the core.
+Duration thread_time() {
+  timespec now{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec);
+}
+
+class LoadedRoutine {
+ public:
+  LoadedRoutine(const Routine& routine, void* function)
+      : function_(reinterpret_cast<RoutineFunction>(function)),
+        scratch_bytes_(routine.kernel.scratch_bytes) {
+    for (const Phase& phase : routine.kernel.phases) {
+      Work& work = work_.emplace_back(Work{phase.sizes});
+      for (const Step& step : phase.steps) work.cost += cost_of(step);
+      if (routine.schedule.across_rows && !phase.sizes.empty())
+        width_ = routine.kernel.sizes.back();
+    }
+  }
+
+  // The fewest rows that are worth a thread. It keeps threads off each other's cache lines.
+  int64_t grain(std::span<const int64_t> parameters) const {
+    int64_t row_cost = 0;
+    for (const Work& work : work_) {
+      int64_t cost = work.cost;
+      for (const Parameter size : work.sizes) cost *= parameters[size];
+      row_cost += cost;
+    }
+    const int64_t rows =
+        std::max(kPieceCost / row_cost, std::min(parameters[width_], kColumnsPerThread));
+    return rows > 256 ? rows / 64 * 64 : rows;
+  }
+
+  bool run(const Launch& launch, int64_t begin, int64_t end, char* scratch) const {
+    return function_(launch.pointers.data(), launch.parameters.data(), begin, end, scratch) == 0;
+  }
+
+  bool run(const Launch& launch, int64_t begin, int64_t end) const {
+    const int64_t bytes = launch.parameters[scratch_bytes_];
+    if (bytes <= kScratchOnStack) {
+      alignas(64) std::array<char, kScratchOnStack> scratch;
+      return run(launch, begin, end, scratch.data());
+    }
+    return run(launch, begin, end, static_cast<char*>(allocate_host(bytes)->data()));
+  }
+
+ private:
+  struct Work {
+    std::vector<Parameter> sizes;
+    int64_t cost = 1;
+  };
+
+  RoutineFunction function_;
+  Parameter scratch_bytes_;
+  Parameter width_ = kOne;  // The rows that loops run across.
+  std::vector<Work> work_;
+};
+
+class CpuModule final : public Module {
+ public:
+  CpuModule(std::string_view code, std::span<const Routine> routines) : library_(code) {
+    for (size_t i = 0; i < routines.size(); ++i) {
+      routines_.emplace_back(routines[i], library_.symbol(routine_symbol(i)));
+    }
+  }
+
+  bool run(size_t index, const Launch& launch) const override {
+    const LoadedRoutine& routine = routines_[index];
+    const int64_t grain = routine.grain(launch.parameters);
+    if (launch.rows < 2 * grain || thread_count() == 1) return routine.run(launch, 0, launch.rows);
+
+    std::atomic<bool> has_faulted = false;
+    std::exception_ptr failure;
+    std::once_flag failed;
+    parallel_for(launch.rows, grain, [&](int64_t begin, int64_t end) {
+      try {
+        if (!routine.run(launch, begin, end)) has_faulted = true;
+      } catch (...) {
+        std::call_once(failed, [&] { failure = std::current_exception(); });
+      }
+    });
+    if (failure) std::rethrow_exception(failure);
+    return !has_faulted;
+  }
+
+  Duration time(size_t index, const Launch& launch) const override {
+    const Duration start = thread_time();
+    routines_[index].run(launch, 0, launch.rows);
+    return thread_time() - start;
+  }
+
+ private:
+  const Library library_;
+  std::vector<LoadedRoutine> routines_;
+};
+
+class CpuPlatform final : public Platform {
+ public:
+  Target target(Device /*device*/) const override { return this_machine(); }
+
+  DeviceLimits limits(Device /*device*/) const override {
+    const int64_t threads = thread_count();
+    if (threads == 1) return {1, 1, kMaxScratchBytes};
+    return {2 * threads, 2 * threads * kColumnsPerThread, kMaxScratchBytes};
+  }
+
+  std::vector<Schedule> schedules(const Kernel& kernel,
+                                  std::span<const std::optional<int64_t>> fixed,
+                                  const Target& target) const override {
+    return cpu_schedules(kernel, fixed, target);
+  }
+
+  std::unique_ptr<const Module> load(std::string_view code, std::span<const Routine> routines,
+                                     Device /*device*/) const override {
+    return std::make_unique<const CpuModule>(code, routines);
+  }
+
+  Tensor transfer(const Tensor& tensor, Device /*to*/) const override { return tensor; }
+
+  std::string generate(std::span<const Routine> routines, const Target& /*target*/) const override {
+    return generate_c(routines);
+  }
+
+  std::vector<std::string> flags(const Target& target) const override {
+    return build_flags(target);
+  }
+
+  std::string build(std::string_view source, const Target& target,
+                    Duration timeout) const override {
+    return build_library(source, target, timeout);
+  }
+};
+
+}  // namespace
+
+const Platform& cpu_platform() {
+  static const auto* const platform = new CpuPlatform;  // Background threads outlive main().
+  return *platform;
+}
+
+}  // namespace farcall::detail::jit

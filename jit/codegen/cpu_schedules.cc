@@ -1,0 +1,77 @@
+#include "farcall/jit/codegen/cpu_schedules.h"
+
+#include <algorithm>
+
+namespace farcall::detail::jit {
+namespace {
+
+constexpr int64_t kTooShortForVectors = 7;
+constexpr int64_t kShortRow = 64;
+
+// How a kernel's loads and stores meet the loops that could be vectorised.
+struct Habits {
+  bool has_loops = false;
+  int packed_across = 0;  // Of those in loops.
+  int packed_along = 0;
+  bool transposes = false;
+  int64_t longest_loop = 0;
+
+  Habits(const Kernel& kernel, std::span<const std::optional<int64_t>> fixed) {
+    const size_t last = kernel.sizes.size() - 1;
+    for (const Phase& phase : kernel.phases) {
+      const bool loops = !phase.sizes.empty();
+      has_loops = has_loops || loops;
+      if (loops)
+        longest_loop = std::max(longest_loop, fixed[phase.sizes.back()].value_or(INT64_MAX));
+      for (const Step& step : phase.steps) {
+        if (step.kind != Step::Kind::kLoad && step.kind != Step::Kind::kStore) continue;
+        const std::vector<Parameter>& strides = step.place.strides;
+        packed_across += loops && strides[last] == kOne && strides.back() != kZero ? 1 : 0;
+        packed_along += loops && strides.back() == kOne && strides[last] != kZero ? 1 : 0;
+        transposes = transposes || (strides[last] > kOne && std::ranges::count(strides, kOne) > 0);
+      }
+    }
+  }
+};
+
+}  // namespace
+
+std::vector<Schedule> cpu_schedules(const Kernel& kernel,
+                                    std::span<const std::optional<int64_t>> fixed,
+                                    const Target& target) {
+  const Habits habits(kernel, fixed);
+  // The parts of a split differ in length, so they cannot be lanes of one vector.
+  const bool may_cross =
+      kernel.scratch_bytes == kZero && (kernel.split_total == kZero || kernel.sizes.size() > 1);
+  const bool has_many_rows = fixed[kernel.sizes.back()].value_or(INT64_MAX) > kTooShortForVectors;
+  const Schedule along{.across_rows = false};
+  const Schedule short_rows{.tile = 256};
+
+  std::vector<Schedule> all;
+  if (!habits.has_loops) {
+    all = habits.transposes ? std::vector<Schedule>{{.tile = 64}, {.tile = 16}, {.tile = 256}, {}}
+                            : std::vector<Schedule>{{}, {.unroll = 4}, {.tile = 2048}};
+  } else if (may_cross && habits.packed_across > habits.packed_along) {
+    all = {{.tile = 1024, .unroll = 4},
+           {.tile = 4096, .unroll = 4},
+           {.tile = 4096, .unroll = 8},
+           {.tile = 4096},
+           {.tile = 128, .unroll = 8}};
+  } else if (may_cross && has_many_rows && habits.longest_loop <= kTooShortForVectors) {
+    all = {short_rows, along};
+  } else {
+    all = {along,
+           {.across_rows = false, .block = 16},
+           {.across_rows = false, .block = 64},
+           {.across_rows = false, .unroll = 4}};
+    if (may_cross && has_many_rows && habits.longest_loop <= kShortRow) all.push_back(short_rows);
+  }
+  // Some processors slow down under the widest vectors.
+  if (std::ranges::count(target.features, "avx512") > 0) {
+    all.push_back(all[0]);
+    all.back().vector_bits = 256;
+  }
+  return all;
+}
+
+}  // namespace farcall::detail::jit

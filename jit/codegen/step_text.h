@@ -1,0 +1,42 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "farcall/jit/fusion/kernel.h"
+
+// The pieces of text that C and CUDA kernels share. Step n is the variable vn.
+namespace farcall::detail::jit {
+
+// The text of scalar_math.h, which opens every generated source.
+std::string_view prelude();
+
+std::string routine_symbol(size_t index);
+
+// The C types of a value, and of an element in memory.
+std::string_view value_type(DType dtype);
+std::string_view element_type(DType dtype);
+
+// A literal if the parameter is fixed, and otherwise the variable pn, which the caller declares.
+std::string parameter_text(const Routine& routine, Parameter parameter);
+
+// "i * 3 + j", or "0", for the counters i and j. An empty counter is left out.
+std::string offset_text(const Routine& routine, std::span<const Parameter> strides,
+                        std::span<const std::string> counters);
+
+// From an element in memory to a value, and from any value to an element.
+std::string loaded(DType dtype, std::string_view element);
+std::string stored(DType dtype, std::string_view value);
+
+// Statements that declare the variable of a kNumber, kCast, kFormula or kCheck step, given the text
+// of its operands. They may set the int `fault`.
+std::string definition(const Routine& routine, StepId id, const Step& step,
+                       std::span<const std::string> operands);
+
+// What a reduction starts from, and its result for two values of `dtype`, which are read
+// repeatedly.
+std::string reduction_start(Reduction reduction, DType dtype);
+std::string reduction_text(Reduction reduction, DType dtype, std::string_view a,
+                           std::string_view b);
+
+}  // namespace farcall::detail::jit

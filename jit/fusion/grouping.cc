@@ -1,0 +1,215 @@
+#include "farcall/jit/fusion/grouping.h"
+
+#include <algorithm>
+
+#include "farcall/jit/fusion/nests.h"
+#include "farcall/jit/ops/type.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+constexpr int64_t kWorthSharing = 1 << 16;  // Elements, below which one core or block is enough.
+constexpr int64_t kLongestPart = 1 << 22;   // Of a reduction, so that a part of it can be checked.
+constexpr int64_t kShortestPart = 1 << 12;
+constexpr int64_t kShortestRow = 16;  // A loop over fewer elements costs more than memory would.
+
+int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// For a reduction, those that it keeps, which come first.
+size_t written_loops(const Statement& statement) {
+  const Extents& strides = statement.out().strides;
+  return std::ranges::find(strides, 0) - strides.begin();
+}
+
+// Whether neighbours in memory belong to different rows.
+bool runs_across(const Statement& statement, size_t row_rank) {
+  if (row_rank == 0 || row_rank == statement.sizes.size()) return false;
+  const Extents& strides = statement.terms[statement.reduces() ? 1 : 0].strides;
+  return strides[row_rank - 1] != 0 && std::abs(strides[row_rank - 1]) < std::abs(strides.back());
+}
+
+bool reduces(const SharedNest& nest) {
+  return std::ranges::any_of(nest.members, &Statement::reduces);
+}
+
+// Which statements share a kernel's rows.
+class RowRules {
+ public:
+  RowRules(const Trace& trace, const DeviceLimits& limits)
+      : limits_(limits), follows_reduction_(trace.buffers.size()) {
+    for (const Statement& statement : trace.statements) {
+      const BufferId out = statement.out().buffer;
+      follows_reduction_[out] =
+          statement.reduces() || std::ranges::any_of(statement.inputs(), [&](const Term& term) {
+            return term.is_memory() && follows_reduction_[term.buffer] &&
+                   trace.buffers[term.buffer].elements == statement.elements();
+          });
+    }
+  }
+
+  // Into how many parts a reduction should be split, for want of rows.
+  int64_t parts(const Statement& statement) const {
+    if (!statement.reduces() || statement.elements() < kWorthSharing) return 1;
+    const size_t row_rank = written_loops(statement);
+    const int64_t length = statement.elements(row_rank);
+    const int64_t rows = statement.elements() / length;
+    const int64_t wanted = wanted_rows(statement, row_rank);
+    const int64_t for_sharing = rows >= wanted
+                                    ? 1
+                                    : std::min({divide_up(4 * wanted, rows), length / kShortestRow,
+                                                statement.elements() / kShortestPart});
+    return std::max(for_sharing, divide_up(length, kLongestPart));
+  }
+
+  // A reduction that will be split must be the only loop of its kernel, so it shares all its loops.
+  size_t opening_loops(const Statement& statement) const {
+    return parts(statement) > 1 ? statement.sizes.size() : written_loops(statement);
+  }
+
+  bool accepts(const Proposal& proposal) const {
+    const auto& [nest, anchor, statement, shared, unshares] = proposal;
+    const Statement& opener = nest.members.back();
+    if (opener.reduces() && nest.shared == opener.sizes.size()) return accepts_in_split(proposal);
+    if (statement.reduces() && (parts(statement) > 1 || !reduces_just_rows(statement, shared))) {
+      return false;
+    }
+    if (unshares && (shared == 0 || reduces(nest))) return false;
+    const int64_t length = statement.elements(shared);
+    if (shared == 0) {
+      return length == 1 || statement.reduces() || length == anchor.elements();
+    }
+    if (length == 1 && !unshares) return true;
+
+    const bool across = runs_across(statement, shared);
+    if (length > 1 && std::ranges::any_of(nest.members, [&](const Statement& member) {
+          return member.sizes.size() > nest.shared && runs_across(member, nest.shared) != across;
+        })) {
+      return false;
+    }
+    if (statement.reduces() || reduces(nest)) return true;
+
+    // Rows cost a loop of their own, and may shut out a reduction that wants other rows. They pay
+    // if such a reduction is to come, or if they keep a large tensor out of memory.
+    const int64_t rows = statement.elements() / length;
+    const bool pays = length == 1
+                          ? follows_reduction_[statement.out().buffer]
+                          : length >= kShortestRow && statement.elements() * 8 >= anchor.elements();
+    return pays && (rows >= wanted_rows(statement, shared) ||
+                    std::max(statement.elements(), anchor.elements()) < kWorthSharing);
+  }
+
+ private:
+  int64_t wanted_rows(const Statement& statement, size_t row_rank) const {
+    return runs_across(statement, row_rank) ? limits_.wanted_rows_across : limits_.wanted_rows;
+  }
+
+  static bool reduces_just_rows(const Statement& statement, size_t row_rank) {
+    const Extents& strides = statement.out().strides;
+    return written_loops(statement) == row_rank &&
+           std::all_of(strides.begin() + row_rank, strides.end(), [](int64_t s) { return s == 0; });
+  }
+
+  static bool accepts_in_split(const Proposal& proposal) {
+    const Statement& statement = proposal.statement;
+    if (proposal.unshares || statement.sizes.size() != proposal.shared) return false;
+    if (!statement.reduces()) return true;
+    const Statement& opener = proposal.nest.members.back();
+    const size_t row_rank = written_loops(statement);
+    return reduces_just_rows(statement, row_rank) &&
+           statement.elements(row_rank) == opener.elements(written_loops(opener));
+  }
+
+  const DeviceLimits limits_;
+  std::vector<bool> follows_reduction_;  // For each buffer.
+};
+
+void add_outer_loop(Statement& statement, int64_t size, auto stride_of) {
+  for (Term& term : statement.terms) term.strides.insert(term.strides.begin(), stride_of(term));
+  statement.sizes.insert(statement.sizes.begin(), size);
+}
+
+Group with_phases(std::vector<Statement> statements, size_t row_rank) {
+  const NestRules whole_loops{[](const Statement& statement) { return statement.sizes.size(); },
+                              [](const Proposal& proposal) {
+                                return !proposal.unshares &&
+                                       proposal.statement.sizes.size() == proposal.shared;
+                              }};
+  for (Statement& statement : statements) merge_loops(statement, row_rank);
+  Group group{std::max<size_t>(row_rank, 1)};
+  for (SharedNest& nest : form_nests(std::move(statements), row_rank, whole_loops)) {
+    auto& phase = group.phases.emplace_back(std::move_iterator(nest.members.begin()),
+                                            std::move_iterator(nest.members.end()));
+    if (row_rank > 0) continue;
+    for (Statement& statement : phase) add_outer_loop(statement, 1, [](const Term&) { return 0; });
+  }
+  return group;
+}
+
+// Has `reduction`, whose first loop counts parts, write to a new buffer. Returns the reduction of
+// that.
+Statement reduce_in_two_steps(Statement& reduction, size_t row_rank, Trace& trace) {
+  Term partial{.dtype = working_dtype(reduction.out().dtype),
+               .strides = Extents(reduction.sizes.size()),
+               .buffer = static_cast<BufferId>(trace.buffers.size())};
+  int64_t elements = 1;
+  for (size_t dim = row_rank; dim-- > 0; elements *= reduction.sizes[dim]) {
+    partial.strides[dim] = elements;
+  }
+  const Device device = trace.buffers[reduction.out().buffer].device;
+  trace.buffers.push_back({Buffer::Role::kTemporary, partial.dtype, device, elements});
+
+  Statement rest = reduction;
+  rest.terms[1] = reduction.terms[0] = partial;
+  rest.sizes.resize(row_rank);
+  for (Term& term : rest.terms) term.strides.resize(row_rank);
+  normalise(rest);
+  return rest;
+}
+
+void add_split_groups(std::vector<Statement> statements, int64_t parts, Trace& trace,
+                      std::vector<Group>& groups) {
+  const size_t dim = written_loops(statements.back());
+  const int64_t total = statements.back().sizes[dim];
+  int64_t length = divide_up(total, parts);
+  if (length > kShortestPart) length = divide_up(length, 256) * 256;  // Parts stay aligned.
+  std::vector<Statement> rests;
+  for (Statement& statement : statements) {
+    statement.sizes[dim] = length;
+    add_outer_loop(statement, divide_up(total, length),
+                   [&](const Term& term) { return term.strides[dim] * length; });
+    if (statement.reduces()) rests.push_back(reduce_in_two_steps(statement, dim + 1, trace));
+  }
+  groups.push_back({dim + 1, {std::move(statements)}, total});
+  for (Statement& rest : rests) {
+    const size_t row_rank = written_loops(rest);
+    groups.push_back(with_phases({std::move(rest)}, row_rank));
+  }
+}
+
+}  // namespace
+
+std::vector<Group> group_statements(Trace& trace, const DeviceLimits& limits) {
+  for (Statement& statement : trace.statements) {
+    if (statement.kind != Statement::Kind::kMatmul) normalise(statement);
+  }
+  const RowRules rows(trace, limits);
+  const NestRules rules{[&](const Statement& statement) { return rows.opening_loops(statement); },
+                        [&](const Proposal& proposal) { return rows.accepts(proposal); }};
+  std::vector<Group> groups;
+  for (SharedNest& nest : form_nests(std::exchange(trace.statements, {}), 0, rules)) {
+    std::vector<Statement> statements(std::move_iterator(nest.members.begin()),
+                                      std::move_iterator(nest.members.end()));
+    const Statement& opener = statements.back();
+    if (opener.kind == Statement::Kind::kMatmul) {
+      groups.push_back({0, {std::move(statements)}});
+    } else if (opener.reduces() && nest.shared == opener.sizes.size()) {
+      const int64_t parts = std::max<int64_t>(rows.parts(opener), 2);
+      add_split_groups(std::move(statements), parts, trace, groups);
+    } else {
+      groups.push_back(with_phases(std::move(statements), nest.shared));
+    }
+  }
+  return groups;
+}
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "farcall/jit/fusion/kernel.h"
+#include "farcall/jit/fusion/trace.h"
+
+namespace farcall::detail::jit {
+
+// The statements of one kernel, or one matrix product. All have the same first `row_rank` sizes,
+// and those of a phase have all their sizes alike.
+struct Group {
+  size_t row_rank = 0;
+  std::vector<std::vector<Statement>> phases;
+  int64_t split_total = 0;  // As in Kernel.
+
+  const Statement& first() const { return phases[0][0]; }
+  bool is_matmul() const { return first().kind == Statement::Kind::kMatmul; }
+  int64_t rows() const { return first().elements() / first().elements(row_rank); }
+};
+
+// Decides what is fused. It takes the trace's statements, and may add buffers.
+std::vector<Group> group_statements(Trace& trace, const DeviceLimits& limits);
+
+}  // namespace farcall::detail::jit

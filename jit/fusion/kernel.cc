@@ -1,0 +1,89 @@
+#include "farcall/jit/fusion/kernel.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "farcall/core/error.h"
+#include "farcall/jit/ops/type.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+using Kind = Step::Kind;
+
+constexpr size_t kMaxLoops = 256;
+constexpr size_t kMaxPointers = 4096;
+constexpr int kMaxChoice = 1 << 16;  // In a schedule.
+constexpr int kMaxUnroll = 16;
+
+void require(bool condition, const char* problem) {
+  if (!condition) throw Error(ErrorKind::kInvalidArgument, std::string("a kernel has ") + problem);
+}
+
+bool has_right_operands(const Step& step) {
+  const size_t count = step.operands.size();
+  if ((step.kind == Kind::kFormula) != (step.formula != nullptr)) return false;
+  if (step.kind == Kind::kFormula) return count == step.formula->operand_count;
+  if (step.kind == Kind::kNumber || step.kind == Kind::kIndex) return count == 0;
+  return count == 1 || (step.kind == Kind::kLoad && count == 0);
+}
+
+void validate(const Schedule& schedule, const Kernel& kernel) {
+  const bool has_loops =
+      std::ranges::any_of(kernel.phases, [](const Phase& phase) { return !phase.sizes.empty(); });
+  require(schedule.across_rows ? kernel.scratch_bytes == kZero : has_loops, "an unfit schedule");
+  for (const int choice : {schedule.tile, schedule.unroll, schedule.vector_bits, schedule.block}) {
+    require(
+        choice == 0 || (choice <= kMaxChoice && std::has_single_bit(static_cast<unsigned>(choice))),
+        "a schedule with a number that is no small power of two");
+  }
+  require(schedule.unroll <= kMaxUnroll, "too much unrolling");
+}
+
+}  // namespace
+
+void validate(const Routine& routine) {
+  const Kernel& kernel = routine.kernel;
+  const auto are_parameters = [&](const std::vector<Parameter>& all) {
+    return all.size() <= kMaxLoops &&
+           std::ranges::all_of(all, [&](Parameter each) { return each < kernel.parameter_count; });
+  };
+  require(routine.fixed.size() == kernel.parameter_count && kernel.parameter_count >= 2 &&
+              routine.fixed[kZero] == 0 && routine.fixed[kOne] == 1,
+          "wrong parameters");
+  require(!kernel.sizes.empty() && !kernel.phases.empty() && are_parameters(kernel.sizes) &&
+              are_parameters({kernel.scratch_bytes, kernel.split_total}) &&
+              kernel.pointer_count <= kMaxPointers &&
+              (kernel.split_total == kZero || !kernel.phases[0].sizes.empty()),
+          "wrong sizes");
+  validate(routine.schedule, kernel);
+
+  std::vector<bool> is_usable;  // For each step so far.
+  for (const Phase& phase : kernel.phases) {
+    require(are_parameters(phase.sizes), "wrong sizes");
+    const size_t first = is_usable.size();
+    for (const Step& step : phase.steps) {
+      require(is_supported(step.dtype) && has_right_operands(step) &&
+                  (step.kind != Kind::kReduce || !phase.sizes.empty()) &&
+                  are_parameters({step.parameter, step.place.scratch_offset}),
+              "a malformed step");
+      for (const StepId operand : step.operands) {
+        require(operand < is_usable.size() && is_usable[operand],
+                "an operand that is out of reach");
+      }
+      const Place& place = step.place;
+      require(!step.has_place() ||
+                  (are_parameters(place.strides) &&
+                   place.strides.size() == kernel.sizes.size() + phase.sizes.size() &&
+                   (step.kind == Kind::kIndex || place.pointer < kernel.pointer_count ||
+                    (place.pointer == kScratch && kernel.scratch_bytes != kZero))),
+              "a malformed place");
+      is_usable.push_back(step.kind != Kind::kStore && step.kind != Kind::kReduce);
+    }
+    for (size_t i = 0; i < phase.steps.size() && !phase.sizes.empty(); ++i) {
+      is_usable[first + i] = phase.steps[i].kind == Kind::kReduce;
+    }
+  }
+}
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,122 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "farcall/jit/ops/backend.h"
+
+// What the generators turn into code. A kernel holds no size, stride or constant, only their places
+// in a list of parameters, so that it describes one computation at any size:
+//
+//   for each row, over the kernel's sizes:        Rows are independent.
+//     for each phase, in order:
+//       for each element, over the phase's sizes: So are these, but for what kReduce gathers.
+//         the phase's steps, in order
+namespace farcall::detail::jit {
+
+// A place in the list of int64 parameters. The first two always hold 0 and 1.
+using Parameter = uint32_t;
+inline constexpr Parameter kZero = 0;
+inline constexpr Parameter kOne = 1;
+
+// Steps are counted through all phases. A step may use earlier steps of its phase, all steps of
+// earlier phases that have no sizes, and the kReduce steps of all earlier phases.
+using StepId = uint32_t;
+
+inline constexpr uint32_t kScratch = UINT32_MAX;
+
+// Where a step's element is.
+struct Place {
+  // One of the kernel's pointers, or the memory that a row has to itself.
+  uint32_t pointer = kScratch;
+  Parameter scratch_offset = kZero;  // In bytes.
+  std::vector<Parameter> strides;    // In elements, for the kernel's sizes and then the phase's.
+
+  friend bool operator==(const Place&, const Place&) = default;
+};
+
+// A value of float16 or bfloat16 is held as a float, and a bool as 0 or 1.
+struct Step {
+  enum class Kind : uint8_t {
+    kNumber,   // `parameter`: an int64 or a bool, or the bits of a float64.
+    kIndex,    // An int64: the sum of the loop counters times the strides of `place`.
+    kLoad,     // From `place`, plus, if there is an operand, that times the stride `parameter`.
+    kStore,    // Its operand, of `dtype` unless that is a half, into `place`. It has no value.
+    kCast,     // Rounds its operand to `dtype`.
+    kFormula,  // Its operands are of the working type, or convert to it exactly.
+    kCheck,    // Its operand if that is in [0, `parameter`). Otherwise 0, and the kernel faults.
+    kReduce,   // Its operand over the phase's elements, of which there is at least one.
+  };
+
+  Kind kind = Kind::kNumber;
+  DType dtype = DType::kInt64;
+  std::vector<StepId> operands;
+  Parameter parameter = kZero;
+  Place place;
+  const Formula* formula = nullptr;
+  Reduction reduction = Reduction::kSum;
+
+  bool has_place() const {
+    return kind == Kind::kIndex || kind == Kind::kLoad || kind == Kind::kStore;
+  }
+  bool may_fault() const { return kind == Kind::kCheck || (formula && formula->may_fault()); }
+
+  friend bool operator==(const Step&, const Step&) = default;
+};
+
+struct Phase {
+  std::vector<Parameter> sizes;  // The innermost in memory comes last.
+  std::vector<Step> steps;
+
+  friend bool operator==(const Phase&, const Phase&) = default;
+};
+
+struct Kernel {
+  std::vector<Parameter> sizes;  // At least one. The innermost in memory comes last.
+  std::vector<Phase> phases;
+  uint32_t pointer_count = 0;  // Pointers may point into the same memory.
+  uint32_t parameter_count = 2;
+  Parameter scratch_bytes = kZero;  // For one row.
+
+  // If not kZero, one long reduction is shared among rows: the kernel's first size counts the
+  // parts, and the first sizes of the first phase add up to this over all parts. So the last part
+  // is shorter than the others, though not empty.
+  Parameter split_total = kZero;
+
+  friend bool operator==(const Kernel&, const Kernel&) = default;
+};
+
+// How a kernel's loops are laid onto the hardware. Any schedule gives the same result, but for the
+// order in which a sum is added up. A 0 leaves the choice to the generator.
+struct Schedule {
+  // Whether neighbouring vector lanes or threads take neighbouring rows, rather than neighbouring
+  // elements of one row. It holds if no phase has sizes, and never if there is scratch memory.
+  bool across_rows = true;
+  int tile = 0;  // CPU: rows taken together. GPU: threads that share a row.
+  int unroll = 0;
+  int vector_bits = 0;
+  int block = 0;  // CPU: partial results of a reduction. GPU: threads in a block.
+
+  friend bool operator==(const Schedule&, const Schedule&) = default;
+};
+
+// What fusion must know of a device.
+struct DeviceLimits {
+  int64_t wanted_rows;         // Fewer leave part of the device idle.
+  int64_t wanted_rows_across;  // The same, for a schedule across rows.
+  int64_t max_scratch_bytes;
+};
+
+// All that one generated function depends on.
+struct Routine {
+  Kernel kernel;
+  std::vector<std::optional<int64_t>> fixed;  // For each parameter, its value if that is built in.
+  Schedule schedule;
+
+  friend bool operator==(const Routine&, const Routine&) = default;
+};
+
+// Throws kInvalidArgument unless the routine keeps to all that this header says of its form.
+void validate(const Routine& routine);
+
+}  // namespace farcall::detail::jit

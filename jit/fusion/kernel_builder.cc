@@ -1,0 +1,174 @@
+#include "farcall/jit/fusion/kernel_builder.h"
+
+#include <algorithm>
+#include <map>
+
+#include "farcall/jit/fusion/drafts.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+using Kind = Step::Kind;
+
+constexpr int64_t kScratchAlignment = 64;
+
+bool touches_memory(const Draft& draft) {
+  return !draft.is_dead && (draft.step.kind == Kind::kLoad || draft.step.kind == Kind::kStore);
+}
+
+// Where each private buffer lies in a row's scratch memory, if it fits there.
+class Scratch {
+ public:
+  Scratch(const std::vector<Draft>& drafts, const std::vector<bool>& is_private, size_t row_rank,
+          int64_t max_bytes) {
+    std::map<BufferId, std::vector<const Draft*>> uses;
+    for (const Draft& draft : drafts) {
+      if (touches_memory(draft) && is_private[draft.term->buffer]) {
+        uses[draft.term->buffer].push_back(&draft);
+      }
+    }
+    for (const auto& [buffer, all] : uses) {
+      const std::optional<Reach> row = row_of(all, row_rank);
+      const auto element = static_cast<int64_t>(element_bytes(all[0]->term->dtype));
+      if (!row || bytes_ + row->span() * element > max_bytes) continue;
+      origins_[buffer] = bytes_ - row->first * element;
+      bytes_ +=
+          (row->span() * element + kScratchAlignment - 1) / kScratchAlignment * kScratchAlignment;
+    }
+  }
+
+  int64_t bytes() const { return bytes_; }
+
+  // Of the buffer's element 0.
+  std::optional<int64_t> origin(BufferId buffer) const {
+    const auto found = origins_.find(buffer);
+    return found != origins_.end() ? std::optional(found->second) : std::nullopt;
+  }
+
+ private:
+  // Nothing unless each row has a stretch of the buffer to itself.
+  static std::optional<Reach> row_of(const std::vector<const Draft*>& uses, size_t row_rank) {
+    const Term& first = *uses[0]->term;
+    Reach row{first.offset, first.offset};
+    for (const Draft* use : uses) {
+      const Extents& strides = use->term->strides;
+      if (!std::equal(strides.begin(), strides.begin() + row_rank, first.strides.begin()))
+        return {};
+      row = row.with(reach_of(*use->term, use->statement->sizes, row_rank));
+    }
+    for (size_t dim = 0; dim < row_rank; ++dim) {
+      if (uses[0]->statement->sizes[dim] > 1 && first.strides[dim] < row.span()) return {};
+    }
+    return row;
+  }
+
+  std::map<BufferId, int64_t> origins_;
+  int64_t bytes_ = 0;
+};
+
+class Builder {
+ public:
+  Builder(const Group& group, const std::vector<bool>& is_private, const DeviceLimits& limits)
+      : group_(group),
+        drafts_(draft_steps(group, is_private)),
+        scratch_(drafts_, is_private, group.row_rank, limits.max_scratch_bytes) {}
+
+  BuiltKernel build() && {
+    kernel_.sizes = sizes(group_.first(), 0, group_.row_rank);
+    if (scratch_.bytes() > 0) kernel_.scratch_bytes = parameter(scratch_.bytes());
+    if (group_.split_total > 0) kernel_.split_total = parameter(group_.split_total);
+
+    std::vector<StepId> new_ids(drafts_.size());
+    StepId next_id = 0;
+    for (size_t id = 0; id < drafts_.size(); ++id) {
+      if (drafts_[id].is_dead) continue;
+      Phase& phase = phase_for(drafts_[id]);
+      Step& step = phase.steps.emplace_back(finish(drafts_[id], phase));
+      for (StepId& operand : step.operands) operand = new_ids[operand];
+      new_ids[id] = next_id++;
+    }
+    kernel_.pointer_count = arguments_.pointers.size();
+    kernel_.parameter_count = arguments_.parameters.size();
+    return {std::move(kernel_), std::move(arguments_)};
+  }
+
+ private:
+  Parameter parameter(int64_t value) {
+    arguments_.parameters.push_back(value);
+    return arguments_.parameters.size() - 1;
+  }
+
+  // Those two shape the code too much to be left open.
+  Parameter stride(int64_t value) {
+    return value == 0 ? kZero : value == 1 ? kOne : parameter(value);
+  }
+
+  std::vector<Parameter> sizes(const Statement& statement, size_t from, size_t to) {
+    std::vector<Parameter> all;
+    for (size_t dim = from; dim < to; ++dim) all.push_back(parameter(statement.sizes[dim]));
+    return all;
+  }
+
+  // Neighbouring phases that have no sizes become one.
+  Phase& phase_for(const Draft& draft) {
+    const size_t rank = draft.phase % 2 == 0 ? draft.statement->sizes.size() : group_.row_rank;
+    const bool continues = !kernel_.phases.empty() &&
+                           (draft.phase == last_phase_ ||
+                            (rank == group_.row_rank && kernel_.phases.back().sizes.empty()));
+    if (!continues) kernel_.phases.push_back({sizes(*draft.statement, group_.row_rank, rank)});
+    last_phase_ = draft.phase;
+    return kernel_.phases.back();
+  }
+
+  Step finish(const Draft& draft, const Phase& phase) {
+    Step step = draft.step;
+    if (draft.term == nullptr) return step;
+    const Term& term = *draft.term;
+    if (step.kind == Kind::kCheck) {
+      step.parameter = parameter(term.picked_size);
+    } else if (step.kind == Kind::kNumber) {
+      step.parameter = parameter(number_bits(term.value));
+      if (term.kind == Term::Kind::kNumber)
+        arguments_.numbers.push_back({step.parameter, term.number});
+    } else {
+      step.place = place(term, group_.row_rank + phase.sizes.size());
+      if (term.picked_size > 0) step.parameter = stride(term.picked_stride);
+    }
+    return step;
+  }
+
+  Place place(const Term& term, size_t rank) {
+    Place place;
+    const int64_t offset_bytes = term.offset * static_cast<int64_t>(element_bytes(term.dtype));
+    const auto in_scratch = term.is_memory() ? scratch_.origin(term.buffer) : std::nullopt;
+    if (in_scratch) {
+      place.scratch_offset = parameter(*in_scratch + offset_bytes);
+    } else if (term.is_memory()) {
+      std::vector<Arguments::Pointer>& pointers = arguments_.pointers;
+      const Arguments::Pointer pointer{term.buffer, offset_bytes};
+      place.pointer = std::ranges::find(pointers, pointer) - pointers.begin();
+      if (place.pointer == pointers.size()) pointers.push_back(pointer);
+    }
+    for (size_t dim = 0; dim < rank; ++dim) {
+      place.strides.push_back(in_scratch && dim < group_.row_rank ? kZero
+                                                                  : stride(term.strides[dim]));
+    }
+    return place;
+  }
+
+  const Group& group_;
+  const std::vector<Draft> drafts_;
+  const Scratch scratch_;
+  Kernel kernel_;
+  Arguments arguments_;
+  size_t last_phase_ = 0;
+};
+
+}  // namespace
+
+BuiltKernel build_kernel(const Group& group, const std::vector<bool>& is_private,
+                         const DeviceLimits& limits) {
+  return Builder(group, is_private, limits).build();
+}
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "farcall/jit/fusion/grouping.h"
+
+namespace farcall::detail::jit {
+
+// What one launch passes to its kernel.
+struct Arguments {
+  struct Pointer {
+    BufferId buffer;
+    int64_t offset_bytes;
+
+    friend bool operator==(const Pointer&, const Pointer&) = default;
+  };
+  struct Number {
+    Parameter parameter;
+    NumberId number;
+  };
+
+  std::vector<Pointer> pointers;
+  Extents parameters{0, 1};
+  std::vector<Number> numbers;  // The parameters that differ from call to call.
+};
+
+struct BuiltKernel {
+  Kernel kernel;
+  Arguments arguments;
+};
+
+// Values pass from statement to statement in variables. `is_private` says for each buffer that only
+// this group sees it. Such a buffer is kept nowhere, or in a row's scratch memory, where that can
+// be.
+BuiltKernel build_kernel(const Group& group, const std::vector<bool>& is_private,
+                         const DeviceLimits& limits);
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,160 @@
+#include "farcall/jit/fusion/loops.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace farcall::detail::jit {
+namespace {
+
+// The loops that `order` leaves out are dropped.
+void reorder(Statement& statement, const std::vector<size_t>& order) {
+  const auto pick = [&](Extents& extents) {
+    Extents picked;
+    picked.reserve(order.size());
+    for (const size_t dim : order) picked.push_back(extents[dim]);
+    extents = std::move(picked);
+  };
+  pick(statement.sizes);
+  for (Term& term : statement.terms) pick(term.strides);
+}
+
+// Cuts each loop of `statement` in [from, to) that passes over one of `strides` on its way.
+std::vector<Cut> cut_at(Statement& statement, size_t term, size_t from, size_t to,
+                        std::span<const int64_t> strides) {
+  std::vector<Cut> cuts;
+  for (const int64_t wanted : strides) {
+    for (size_t dim = from; dim < to + cuts.size(); ++dim) {
+      const int64_t stride = statement.terms[term].strides[dim];
+      if (stride <= 0 || wanted <= stride || wanted % stride != 0) continue;
+      const Cut cut{dim, wanted / stride};
+      if (cut.inner_size >= statement.sizes[dim] || statement.sizes[dim] % cut.inner_size != 0) {
+        continue;
+      }
+      apply_cuts(statement, {&cut, 1});
+      cuts.push_back(cut);
+    }
+  }
+  return cuts;
+}
+
+using Walk = std::vector<std::pair<int64_t, int64_t>>;  // Strides and sizes, by rising stride.
+
+// How the loops in [from, to) move through memory, whatever their order and their cuts.
+Walk walk_of(const Term& term, const Extents& sizes, size_t from, size_t to) {
+  Walk loops;
+  for (size_t dim = from; dim < to; ++dim) {
+    if (term.strides[dim] != 0) loops.emplace_back(term.strides[dim], sizes[dim]);
+  }
+  std::ranges::sort(loops, {}, [](const auto& loop) { return std::abs(loop.first); });
+  Walk walk;
+  for (const auto& [stride, size] : loops) {
+    if (!walk.empty() && walk.back().first * walk.back().second == stride) {
+      walk.back().second *= size;
+    } else {
+      walk.emplace_back(stride, size);
+    }
+  }
+  return walk;
+}
+
+// Whether `test` holds for two terms that overlap, one of which is written.
+bool any_clash(const Statement& a, const Statement& b, auto test) {
+  for (const Term& x : a.terms) {
+    for (const Term& y : b.terms) {
+      if (&x != &a.out() && &y != &b.out()) break;
+      if (!x.is_memory() || !y.is_memory() || x.buffer != y.buffer) continue;
+      if (reach_of(x, a.sizes).overlaps(reach_of(y, b.sizes)) && test(x, y)) return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+void normalise(Statement& statement) {
+  std::vector<size_t> order;
+  for (size_t dim = 0; dim < statement.sizes.size(); ++dim) {
+    if (statement.sizes[dim] != 1) order.push_back(dim);
+  }
+  const Term& out = statement.out();
+  const Term& walked = statement.terms[statement.reduces() ? 1 : 0];
+  std::ranges::stable_sort(order, {}, [&](size_t dim) {
+    return std::pair(out.strides[dim] == 0, -std::abs(walked.strides[dim]));
+  });
+  reorder(statement, order);
+  merge_loops(statement, 0);
+}
+
+void merge_loops(Statement& statement, size_t from) {
+  std::vector<size_t> kept;
+  for (size_t dim = 0; dim < statement.sizes.size(); ++dim) {
+    if (dim > from && std::ranges::all_of(statement.terms, [&](const Term& term) {
+          return term.strides[dim - 1] == term.strides[dim] * statement.sizes[dim];
+        })) {
+      statement.sizes[dim] *= statement.sizes[dim - 1];
+      kept.pop_back();
+    }
+    kept.push_back(dim);
+  }
+  if (kept.size() != statement.sizes.size()) reorder(statement, kept);
+}
+
+void apply_cuts(Statement& statement, std::span<const Cut> cuts) {
+  for (const auto [dim, inner_size] : cuts) {
+    statement.sizes[dim] /= inner_size;
+    statement.sizes.insert(statement.sizes.begin() + dim + 1, inner_size);
+    for (Term& term : statement.terms) {
+      term.strides.insert(term.strides.begin() + dim, term.strides[dim] * inner_size);
+    }
+  }
+}
+
+Alignment align(Statement statement, Statement anchor, Link link, size_t from, size_t shared) {
+  const Extents& own = statement.terms[link.term].strides;
+  const Extents& wanted = anchor.terms[link.anchor_term].strides;
+  std::vector<Cut> cuts =
+      cut_at(anchor, link.anchor_term, from, shared, std::span(own).subspan(from));
+  cut_at(statement, link.term, from, own.size(), std::span(wanted).subspan(from));
+
+  std::vector<size_t> order(own.size());
+  std::iota(order.begin(), order.end(), 0);
+  size_t matched = from;
+  for (; matched < shared + cuts.size() && wanted[matched] != 0; ++matched) {
+    const auto next = order.begin() + matched;
+    const auto found = std::find_if(next, order.end(), [&](size_t dim) {
+      return own[dim] == wanted[matched] && statement.sizes[dim] == anchor.sizes[matched];
+    });
+    if (found == order.end()) break;
+    std::rotate(next, found, found + 1);
+  }
+  reorder(statement, order);
+  return {std::move(statement), matched, std::move(cuts)};
+}
+
+bool depend(const Statement& a, const Statement& b, size_t shared) {
+  return any_clash(a, b, [&](const Term& x, const Term& y) {
+    return reach_of(x, a.sizes, shared).overlaps(reach_of(y, b.sizes, shared));
+  });
+}
+
+bool turns_are_independent(const Statement& a, const Statement& b, size_t shared) {
+  return !any_clash(a, b, [&](const Term& x, const Term& y) {
+    if (x.picked_size > 0 || y.picked_size > 0) return true;
+    for (size_t dim = 0; dim < shared; ++dim) {
+      if (x.strides[dim] != y.strides[dim] || x.strides[dim] == 0) return true;
+    }
+    // What is written holds no element twice, so the same elements are safe in any layout.
+    if (x.offset == y.offset && walk_of(x, a.sizes, shared, a.sizes.size()) ==
+                                    walk_of(y, b.sizes, shared, b.sizes.size())) {
+      return false;
+    }
+    Reach turns = reach_of(x, a.sizes, shared).with(reach_of(y, b.sizes, shared));
+    for (const auto& [stride, size] : walk_of(x, a.sizes, 0, shared)) {
+      if (std::abs(stride) < turns.span()) return true;
+      turns = turns.repeated(size, stride);
+    }
+    return false;
+  });
+}
+
+}  // namespace farcall::detail::jit

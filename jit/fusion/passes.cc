@@ -1,0 +1,262 @@
+#include "farcall/jit/fusion/passes.h"
+
+#include <algorithm>
+#include <map>
+
+#include "farcall/core/error.h"
+#include "farcall/jit/fusion/perform.h"
+#include "farcall/jit/ops/convert.h"
+#include "farcall/jit/ops/type.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+using Kind = Statement::Kind;
+
+// For each buffer, whether one statement writes all of it, and no other writes to it.
+std::vector<bool> written_once(const Trace& trace) {
+  std::vector<int> writes(trace.buffers.size());
+  std::vector<bool> once(trace.buffers.size());
+  for (const Statement& statement : trace.statements) {
+    const Term& out = statement.out();
+    int64_t elements = 1;
+    for (size_t dim = 0; dim < statement.sizes.size(); ++dim) {
+      if (out.strides[dim] != 0) elements *= statement.sizes[dim];
+    }
+    const Buffer& buffer = trace.buffers[out.buffer];
+    once[out.buffer] = ++writes[out.buffer] == 1 && buffer.role != Buffer::Role::kInput &&
+                       elements == buffer.elements;
+  }
+  return once;
+}
+
+bool is_elementwise(const Statement& statement) {
+  return statement.kind == Kind::kCopy || statement.kind == Kind::kMap;
+}
+
+// The one element that a statement on constants gives. Nothing after a fault.
+std::optional<Term> evaluate(Statement statement) {
+  statement.sizes.clear();
+  for (Term& term : statement.terms) term.strides.clear();
+  const DType dtype = statement.out().dtype;
+  statement.terms[0] = {.dtype = dtype};
+  const Memory memory = allocate_memory({}, dtype, Device::cpu());
+  try {
+    perform(statement, {&memory, 1});
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+  const auto read_as = [&]<class T>(T number) {
+    convert(&number, dtype_of<T>(), memory.origin, dtype, 0, 1);
+    return Term{.kind = Term::Kind::kConstant, .dtype = dtype_of<T>(), .value = number};
+  };
+  return is_real(dtype) ? read_as(0.0) : read_as(int64_t{0});
+}
+
+// Equal for statements that compute the same. `versions` counts the writes to each buffer so far.
+Extents identity_of(const Statement& statement, const std::vector<int64_t>& versions) {
+  Extents identity{static_cast<int64_t>(statement.kind), static_cast<int64_t>(statement.reduction),
+                   reinterpret_cast<intptr_t>(statement.formula), std::ssize(statement.sizes)};
+  identity.insert(identity.end(), statement.sizes.begin(), statement.sizes.end());
+  for (const Term& term : statement.terms) {
+    identity.insert(identity.end(),
+                    {static_cast<int64_t>(term.kind), static_cast<int64_t>(term.dtype),
+                     static_cast<int64_t>(term.rounded_to), term.offset, term.picked_size,
+                     term.picked_stride, term.number});
+    identity.insert(identity.end(), term.strides.begin(), term.strides.end());
+    if (term.kind == Term::Kind::kConstant) identity.push_back(number_bits(term.value));
+    if (term.is_memory() && &term != &statement.out()) {
+      identity.insert(identity.end(), {term.buffer, versions[term.buffer]});
+    }
+  }
+  return identity;
+}
+
+// The dimension of `producer` that writes what lies `stride` apart, all `size` of it.
+std::optional<size_t> dimension_writing(const Statement& producer, int64_t size, int64_t stride) {
+  for (size_t dim = 0; dim < producer.sizes.size(); ++dim) {
+    if (producer.sizes[dim] == size && producer.out().strides[dim] == stride) return dim;
+  }
+  return std::nullopt;
+}
+
+// `producer`, over the sizes of `gather` and with the picked dimension in each term. Nothing unless
+// the two see the memory between them in the same dimensions.
+std::optional<Statement> as_seen_by(const Statement& producer, const Statement& gather) {
+  const Term& source = gather.terms[1];
+  const auto picked = dimension_writing(producer, source.picked_size, source.picked_stride);
+  if (!picked || source.offset != 0) return std::nullopt;
+  Statement seen = producer;
+  seen.sizes = gather.sizes;
+  for (Term& term : seen.terms) {
+    if (term.kind == Term::Kind::kCount) return std::nullopt;
+    term.picked_stride = term.strides[*picked];
+    term.picked_size = term.picked_stride != 0 ? source.picked_size : 0;
+    term.strides.assign(gather.sizes.size(), 0);
+  }
+  std::vector<bool> taken(producer.sizes.size());
+  taken[*picked] = true;
+  for (size_t dim = 0; dim < gather.sizes.size(); ++dim) {
+    if (source.strides[dim] == 0) continue;
+    const auto from = dimension_writing(producer, gather.sizes[dim], source.strides[dim]);
+    if (!from || taken[*from]) return std::nullopt;
+    taken[*from] = true;
+    for (size_t i = 0; i < seen.terms.size(); ++i) {
+      seen.terms[i].strides[dim] = producer.terms[i].strides[*from];
+    }
+  }
+  return seen;
+}
+
+// What replaces `gather`: a gather from each input of `seen` that needs one, and then `seen`
+// itself.
+std::vector<Statement> gathering_inputs(Statement seen, const Statement& gather, Trace& trace) {
+  std::vector<Statement> statements;
+  seen.terms[0] = gather.out();
+  for (Term& term : seen.inputs()) {
+    if (term.picked_size == 0) continue;
+    Term picked{.dtype = term.dtype, .strides = Extents(gather.sizes.size())};
+    int64_t elements = 1;
+    for (size_t dim = gather.sizes.size(); dim-- > 0; elements *= gather.sizes[dim]) {
+      picked.strides[dim] = elements;
+    }
+    picked.buffer = trace.buffers.size();
+    trace.buffers.push_back(
+        {Buffer::Role::kTemporary, term.dtype, trace.buffers[term.buffer].device, elements});
+    statements.push_back({Kind::kGather, gather.sizes, {picked, term, gather.terms[2]}});
+    picked.rounded_to = term.rounded_to;
+    term = std::move(picked);
+  }
+  // With no gather left, nothing would check the indices.
+  if (!statements.empty()) statements.push_back(std::move(seen));
+  return statements;
+}
+
+// Replaces the gather at `place`, if that spares its producer.
+bool move_gather_up(Trace& trace, size_t place) {
+  std::vector<Statement>& statements = trace.statements;
+  const Statement gather = statements[place];
+  const BufferId between = gather.terms[1].buffer;
+  if (trace.buffers[between].role != Buffer::Role::kTemporary) return false;
+  std::vector<size_t> users;
+  for (size_t i = 0; i < statements.size(); ++i) {
+    for (const Term& term : statements[i].terms) {
+      if (term.is_memory() && term.buffer == between) users.push_back(i);
+    }
+  }
+  const Statement& producer = statements[users[0]];
+  if (users.size() != 2 || users[1] != place || producer.out().buffer != between ||
+      !is_elementwise(producer) || producer.may_fault() ||
+      producer.elements() != trace.buffers[between].elements ||
+      producer.elements() <= 2 * gather.elements() || gather.out().dtype != producer.out().dtype) {
+    return false;
+  }
+  for (size_t i = users[0] + 1; i <= place; ++i) {
+    for (const Term& term : producer.inputs()) {
+      if (term.is_memory() && term.buffer == statements[i].out().buffer) return false;
+    }
+  }
+  std::optional<Statement> seen = as_seen_by(producer, gather);
+  if (!seen) return false;
+  const std::vector<Statement> replacement = gathering_inputs(*std::move(seen), gather, trace);
+  if (replacement.empty()) return false;
+  statements.insert(statements.erase(statements.begin() + place), replacement.begin(),
+                    replacement.end());
+  statements.erase(statements.begin() + users[0]);
+  return true;
+}
+
+}  // namespace
+
+void fold_constants(Trace& trace) {
+  const std::vector<bool> once = written_once(trace);
+  std::map<BufferId, Term> contents;
+  for (Statement& statement : trace.statements) {
+    if (!is_elementwise(statement)) continue;
+    for (Term& term : statement.inputs()) {
+      const auto found = term.is_memory() ? contents.find(term.buffer) : contents.end();
+      if (found == contents.end()) continue;
+      if (found->second.kind == Term::Kind::kConstant) {
+        term = {Term::Kind::kConstant,
+                found->second.dtype,
+                term.rounded_to,
+                Extents(statement.sizes.size()),
+                0,
+                0,
+                found->second.value};
+      } else if (term.offset == 0) {
+        term.kind = Term::Kind::kCount;
+      }
+    }
+    const Term& out = statement.out();
+    if (!once[out.buffer]) continue;
+    const Term& first = statement.terms[1];
+    if (statement.kind == Kind::kCopy && first.kind == Term::Kind::kCount &&
+        out.dtype == DType::kInt64 && first.strides == out.strides) {
+      contents.emplace(out.buffer, first);
+    } else if (std::ranges::all_of(statement.inputs(), [](const Term& term) {
+                 return term.kind == Term::Kind::kConstant;
+               })) {
+      if (auto constant = evaluate(statement)) contents.emplace(out.buffer, *std::move(constant));
+    }
+  }
+}
+
+void merge_common_statements(Trace& trace) {
+  const std::vector<bool> once = written_once(trace);
+  std::vector<int64_t> versions(trace.buffers.size());
+  std::map<Extents, BufferId> computed;
+  std::map<BufferId, BufferId> replacements;
+  std::vector<Statement> kept;
+  for (Statement& statement : trace.statements) {
+    for (Term& term : statement.inputs()) {
+      if (term.is_memory() && replacements.contains(term.buffer)) {
+        term.buffer = replacements[term.buffer];
+      }
+    }
+    const BufferId out = statement.out().buffer;
+    if (once[out]) {
+      const BufferId first = computed.emplace(identity_of(statement, versions), out).first->second;
+      if (first != out && trace.buffers[out].role == Buffer::Role::kTemporary) {
+        replacements[out] = first;
+        continue;
+      }
+    }
+    ++versions[out];
+    kept.push_back(std::move(statement));
+  }
+  trace.statements = std::move(kept);
+}
+
+void gather_before_computing(Trace& trace) {
+  for (size_t place = 0; place < trace.statements.size(); ++place) {
+    if (trace.statements[place].kind != Kind::kGather) continue;
+    // The new gathers begin one place back, and may move on.
+    if (move_gather_up(trace, place)) place -= 2;
+  }
+}
+
+void remove_dead_statements(Trace& trace) {
+  std::vector<bool> is_read(trace.buffers.size());
+  std::vector<Statement> kept;
+  for (auto each = trace.statements.rbegin(); each != trace.statements.rend(); ++each) {
+    const BufferId out = each->out().buffer;
+    const bool is_seen = is_read[out] || trace.buffers[out].role != Buffer::Role::kTemporary;
+    if (!is_seen && !each->may_fault()) continue;
+    for (const Term& term : each->inputs()) {
+      if (term.is_memory()) is_read[term.buffer] = true;
+    }
+    kept.push_back(std::move(*each));
+  }
+  std::ranges::reverse(kept);
+  trace.statements = std::move(kept);
+}
+
+void simplify(Trace& trace) {
+  fold_constants(trace);
+  merge_common_statements(trace);
+  remove_dead_statements(trace);
+  gather_before_computing(trace);
+}
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "farcall/jit/fusion/input_memory.h"
+#include "farcall/jit/fusion/number_program.h"
+
+namespace farcall::detail::jit {
+
+// The backend that runs nothing, and notes each primitive as a statement. For one thread.
+class Recorder final : public Backend {
+ public:
+  // Why a primitive was refused.
+  enum class Refusal : uint8_t {
+    kNone,
+    kNeedsData,  // Only the interpreter can run the instruction.
+    kMustCut,    // It cannot be in one trace with what came before.
+  };
+
+  // Where a stand-in for a tensor, or a view of it, has its elements.
+  struct Origin {
+    BufferId buffer;
+    std::optional<size_t> leaf;  // Nothing if the trace allocates it.
+    const char* data;            // That leaf's or that allocation's first element.
+  };
+
+  explicit Recorder(std::span<const Value* const> leaves);
+
+  // What takes the place of a leaf that is a tensor or a number.
+  Value stand_in(size_t leaf);
+  const Origin& origin_of(const Tensor& tensor) const;
+
+  // Takes back all that was noted since the last commit().
+  void commit();
+  void roll_back();
+
+  Refusal refusal() const { return refusal_; }
+
+  Trace trace;
+  InputMemory inputs;
+  NumberProgram numbers;
+  std::vector<size_t> written_leaves;
+
+  Tensor allocate(const Dims& sizes, const Dims& strides, DType dtype, Device device) override;
+  void map(const Tensor& out, const Formula& formula, std::span<const Operand> operands) override;
+  void copy(const Tensor& out, const Value& source) override;
+  void count(const Tensor& out) override;
+  void reduce(const Tensor& out, Reduction reduction, const Tensor& input) override;
+  void gather(const Tensor& out, const Tensor& source, size_t dim, const Tensor& index) override;
+  void matmul(const Tensor& out, const Tensor& left, const Tensor& right) override;
+  void need_data() override { refuse(Refusal::kNeedsData); }
+  Value known(const Value& value) override;
+  Value derive(const NumberFunction& function, std::span<const Value> operands) override {
+    return numbers.derive(function, operands);
+  }
+
+ private:
+  struct Committed {
+    size_t statements = 0;
+    size_t numbers = 0;
+    size_t written_leaves = 0;
+  };
+
+  [[noreturn]] void refuse(Refusal why);
+  Tensor with_new_storage(TensorImpl tensor, const Origin& origin);
+  Term term_of(const Value& value, size_t rank) const;
+  Statement statement_over(Statement::Kind kind, const Dims& sizes, const Tensor& out) const;
+  void add(Statement statement, const Tensor& out);
+
+  const std::span<const Value* const> leaves_;
+  // The keys keep their storages alive, so that no other takes an address.
+  std::unordered_map<std::shared_ptr<Storage>, Origin> origins_;
+  uintptr_t next_address_;
+  Committed committed_;
+  bool may_fault_ = false;
+  Refusal refusal_ = Refusal::kNone;
+};
+
+}  // namespace farcall::detail::jit

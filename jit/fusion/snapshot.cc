@@ -1,0 +1,107 @@
+#include "farcall/jit/fusion/snapshot.h"
+
+#include <cstring>
+
+#include "farcall/core/storage.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+using Kind = Value::Kind;
+
+constexpr size_t kMaxKeyWords = 1 << 16;
+constexpr int kMaxDepth = 32;
+
+// The kind is in the lowest byte.
+int64_t tagged(Kind kind, size_t detail = 0) {
+  return static_cast<int64_t>(detail << 8 | static_cast<size_t>(kind));
+}
+
+void add_layout(const TensorImpl& tensor, std::vector<int64_t>& key) {
+  const size_t traits =
+      static_cast<size_t>(tensor.dtype) | static_cast<size_t>(tensor.flavor) << 8 |
+      static_cast<size_t>(tensor.storage->read_only()) << 12 | tensor.sizes.size() << 16 |
+      static_cast<size_t>(tensor.device.index() + 1) << 32;
+  key.push_back(tagged(Kind::kTensor, traits));
+  for (const int64_t size : tensor.sizes) key.push_back(size);
+  for (const int64_t stride : tensor.strides) key.push_back(stride);
+}
+
+bool add_text(const std::string& text, std::vector<int64_t>& key) {
+  if (text.size() > kMaxKeyWords) return false;
+  key.push_back(tagged(Kind::kString, text.size()));
+  const size_t start = key.size();
+  key.resize(start + (text.size() + 7) / 8);
+  std::memcpy(key.data() + start, text.data(), text.size());
+  return true;
+}
+
+bool add(const Value& value, int depth, Snapshot& snapshot) {
+  std::vector<int64_t>& key = snapshot.key;
+  if (key.size() > kMaxKeyWords || depth > kMaxDepth) return false;
+  switch (value.kind()) {
+    case Kind::kNone:
+      key.push_back(tagged(Kind::kNone));
+      return true;
+    case Kind::kBool:
+      key.push_back(tagged(Kind::kBool, value.as_bool() ? 1 : 0));
+      return true;
+    case Kind::kString:
+      return add_text(value.as_string(), key);
+    case Kind::kList:
+    case Kind::kTuple:
+      key.push_back(tagged(value.kind(), value.items().size()));
+      return std::ranges::all_of(value.items(),
+                                 [&](const Value& item) { return add(item, depth + 1, snapshot); });
+    case Kind::kDict:
+      key.push_back(tagged(Kind::kDict, value.as_dict().size()));
+      return std::ranges::all_of(value.as_dict(), [&](const auto& entry) {
+        return add(entry.first, depth + 1, snapshot) && add(entry.second, depth + 1, snapshot);
+      });
+    case Kind::kTensor:
+      add_layout(value.as_tensor().impl(), key);
+      break;
+    default:
+      key.push_back(tagged(value.kind()));
+  }
+  snapshot.leaves.push_back(&value);
+  return true;
+}
+
+}  // namespace
+
+bool take_snapshot(const Frame& frame, Snapshot& snapshot) {
+  snapshot.key.reserve(96);
+  snapshot.leaves.reserve(16);
+  snapshot.key.push_back(frame.place);
+  return std::ranges::all_of(frame.registers,
+                             [&](const Value& value) { return add(value, 0, snapshot); });
+}
+
+Value map_leaves(const Value& value, const std::function<Value(const Value&)>& replace) {
+  switch (value.kind()) {
+    case Kind::kNone:
+    case Kind::kBool:
+    case Kind::kString:
+      return value;
+    case Kind::kList:
+    case Kind::kTuple: {
+      List items;
+      items.reserve(value.items().size());
+      for (const Value& item : value.items()) items.push_back(map_leaves(item, replace));
+      return value.kind() == Kind::kList ? Value(std::move(items)) : Value(Tuple{std::move(items)});
+    }
+    case Kind::kDict: {
+      Dict entries;
+      for (const auto& [key, item] : value.as_dict()) {
+        Value new_key = map_leaves(key, replace);
+        entries.emplace_back(std::move(new_key), map_leaves(item, replace));
+      }
+      return entries;
+    }
+    default:
+      return replace(value);
+  }
+}
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "farcall/jit/ops/backend.h"
+
+// The tensor work of a stretch of a script, at the sizes of one call: a list of loops over strided
+// memory. Views and updates in place need no form of their own, since they are just addresses.
+namespace farcall::detail::jit {
+
+using BufferId = uint32_t;
+using NumberId = uint32_t;
+using Extents = std::vector<int64_t>;
+
+struct Buffer {
+  enum class Role : uint8_t { kTemporary, kInput, kResult };
+
+  Role role = Role::kTemporary;
+  DType dtype = DType::kFloat32;
+  Device device;
+  int64_t elements = 0;  // Unless it is an input.
+  size_t leaf = 0;       // Of an input: the tensor whose first element offsets count from.
+};
+
+// What a statement writes, or one of the things that it reads.
+struct Term {
+  enum class Kind : uint8_t {
+    kMemory,
+    kCount,     // The element's offset itself.
+    kConstant,  // `value`
+    kNumber,    // `number`, which was `value` when it was traced.
+  };
+
+  Kind kind = Kind::kMemory;
+  DType dtype = DType::kFloat32;
+  DType rounded_to = dtype;  // As in Operand.
+  Extents strides;           // In elements, for each of the statement's sizes.
+  BufferId buffer = 0;
+  int64_t offset = 0;
+  Value value;
+  NumberId number = 0;
+
+  // The source of a gather has one more dimension, which the index picks from.
+  int64_t picked_size = 0;
+  int64_t picked_stride = 0;
+
+  bool is_memory() const { return kind == Kind::kMemory; }
+};
+
+// One primitive of Backend. Where it reduces, as kMatmul does over its last size, `out` has a
+// stride of 0.
+struct Statement {
+  enum class Kind : uint8_t { kCopy, kMap, kReduce, kGather, kMatmul };
+
+  Kind kind = Kind::kCopy;
+  Extents sizes;
+  std::vector<Term> terms;  // `out`, and then the others in the order that Backend takes them.
+  const Formula* formula = nullptr;
+  Reduction reduction = Reduction::kSum;
+
+  const Term& out() const { return terms[0]; }
+  std::span<Term> inputs() { return std::span(terms).subspan(1); }
+  std::span<const Term> inputs() const { return std::span(terms).subspan(1); }
+  bool reduces() const { return kind == Kind::kReduce; }
+  bool may_fault() const { return kind == Kind::kGather || (formula && formula->may_fault()); }
+
+  // The product of the sizes from that dimension on.
+  int64_t elements(size_t from = 0) const;
+};
+
+struct Trace {
+  std::vector<Buffer> buffers;
+  std::vector<Statement> statements;
+};
+
+// The lowest and the highest offset of some elements.
+struct Reach {
+  int64_t first = 0;
+  int64_t last = 0;
+
+  int64_t span() const { return last - first + 1; }
+  bool overlaps(Reach other) const { return first <= other.last && other.first <= last; }
+  Reach with(Reach other) const {
+    return {std::min(first, other.first), std::max(last, other.last)};
+  }
+  // With `size` such ranges, each `stride` on from the one before.
+  Reach repeated(int64_t size, int64_t stride) const {
+    return with({first + (size - 1) * stride, last + (size - 1) * stride});
+  }
+};
+
+// What `term` touches while the counters before dimension `from` stay at 0.
+Reach reach_of(const Term& term, const Extents& sizes, size_t from = 0);
+
+// The parameter of a kernel that stands for this number.
+int64_t number_bits(const Value& number);
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,165 @@
+#include "farcall/jit/fusion/tracer.h"
+
+#include <algorithm>
+
+#include "farcall/core/error.h"
+#include "farcall/jit/fusion/recorder.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+using Recipe = Outcome::Recipe;
+
+// A trace ends at the next turn of a loop after the first limits, and anywhere after the last.
+constexpr size_t kUnrolledStatements = 96;
+constexpr size_t kUnrolledInstructions = 2000;
+constexpr size_t kMaxStatements = 512;
+
+constexpr size_t kMaxRecipes = 1 << 16;  // `t = t, t` doubles a tuple with each line.
+constexpr int kMaxDepth = 64;
+
+// Stands in for a leaf that scripts cannot look into without need_data(), such as a future.
+class Opaque final : public ForeignObject {
+ public:
+  explicit Opaque(size_t leaf) : leaf_(leaf) {}
+
+  size_t leaf() const { return leaf_; }
+  Value portable() const override { return {}; }
+  const std::vector<Tensor>& device_tensors() const override { return no_tensors_; }
+
+ private:
+  const size_t leaf_;
+  const std::vector<Tensor> no_tensors_;
+};
+
+class Tracer {
+ public:
+  Tracer(const Frame& real, std::span<const Value* const> leaves)
+      : recorder_(leaves), frame_{real.place} {
+    size_t next_leaf = 0;
+    for (const Value& value : real.registers) {
+      frame_.registers.push_back(
+          map_leaves(value, [&](const Value& leaf) { return stand_in(leaf, next_leaf++); }));
+    }
+    recorder_.commit();
+  }
+
+  // False after an error.
+  bool follow(const Program& program, Unrolling unrolling) {
+    while (!has_returned(program, frame_) && !is_long_enough(program, unrolling)) {
+      try {
+        step(program, frame_, recorder_);
+      } catch (const Error&) {
+        recorder_.roll_back();
+        segment_.ends_for_data =
+            recorder_.refusal() == Recorder::Refusal::kNeedsData || segment_.instructions == 0;
+        return recorder_.refusal() != Recorder::Refusal::kNone;
+      }
+      recorder_.commit();
+      ++segment_.instructions;
+    }
+    return true;
+  }
+
+  std::optional<Traced> finish() && {
+    segment_.outcome.place = frame_.place;
+    if (!describe(frame_.registers, 0, segment_.outcome.registers)) return std::nullopt;
+    recorder_.inputs.restrict_to(recorder_.trace);
+    segment_.inputs = std::move(recorder_.inputs);
+    segment_.numbers = std::move(recorder_.numbers);
+    std::vector<size_t>& written = segment_.written_leaves = std::move(recorder_.written_leaves);
+    std::ranges::sort(written);
+    written.erase(std::unique(written.begin(), written.end()), written.end());
+    return Traced{std::move(segment_), std::move(recorder_.trace)};
+  }
+
+ private:
+  Value stand_in(const Value& real, size_t leaf) {
+    const Value::Kind kind = real.kind();
+    if (kind == Value::Kind::kInt || kind == Value::Kind::kFloat) return recorder_.stand_in(leaf);
+    if (kind != Value::Kind::kTensor) {
+      return std::shared_ptr<const ForeignObject>(std::make_shared<Opaque>(leaf));
+    }
+    Value tensor = recorder_.stand_in(leaf);
+    tensors_[&tensor.as_tensor().impl()] = {Recipe::Kind::kLeaf, leaf};
+    return stand_ins_.emplace_back(std::move(tensor));
+  }
+
+  bool is_long_enough(const Program& program, Unrolling unrolling) const {
+    const size_t statements = recorder_.trace.statements.size();
+    if (statements >= kMaxStatements) return true;
+    if (segment_.instructions == 0 || !is_at_loop_head(program, frame_)) return false;
+    return statements >= (unrolling == Unrolling::kOneTurn ? 1 : kUnrolledStatements) ||
+           segment_.instructions >= kUnrolledInstructions;
+  }
+
+  // False if a value cannot be made again.
+  bool describe(const List& values, int depth, std::vector<Recipe>& recipes) {
+    return std::ranges::all_of(
+        values, [&](const Value& value) { return describe(value, depth, recipes.emplace_back()); });
+  }
+
+  bool describe(const Value& value, int depth, Recipe& recipe) {
+    if (++recipe_count_ > kMaxRecipes || depth > kMaxDepth) return false;
+    switch (value.kind()) {
+      case Value::Kind::kList:
+      case Value::Kind::kTuple:
+        recipe.kind =
+            value.kind() == Value::Kind::kList ? Recipe::Kind::kList : Recipe::Kind::kTuple;
+        return describe(value.items(), depth + 1, recipe.parts);
+      case Value::Kind::kDict:
+        recipe.kind = Recipe::Kind::kDict;
+        return std::ranges::all_of(value.as_dict(), [&](const auto& entry) {
+          return describe(List{entry.first, entry.second}, depth + 1, recipe.parts);
+        });
+      case Value::Kind::kTensor:
+        recipe = describe(value.as_tensor());
+        return true;
+      case Value::Kind::kForeign:
+        if (const TracedNumber* number = TracedNumber::of(value)) {
+          recipe = {Recipe::Kind::kNumber, number->id()};
+          return true;
+        }
+        if (const auto* opaque = dynamic_cast<const Opaque*>(value.as_foreign().get())) {
+          recipe = {Recipe::Kind::kLeaf, opaque->leaf()};
+          return true;
+        }
+        [[fallthrough]];
+      default:
+        recipe.constant = value;
+        return true;
+    }
+  }
+
+  const Recipe& describe(const Tensor& tensor) {
+    std::vector<Outcome::View>& views = segment_.outcome.views;
+    const auto [entry, is_new] =
+        tensors_.try_emplace(&tensor.impl(), Recipe::Kind::kView, views.size());
+    if (is_new) {
+      const Recorder::Origin& origin = recorder_.origin_of(tensor);
+      if (!origin.leaf) recorder_.trace.buffers[origin.buffer].role = Buffer::Role::kResult;
+      views.push_back({origin.leaf, origin.buffer,
+                       static_cast<const char*>(tensor.data()) - origin.data, tensor.impl()});
+      views.back().layout.storage = nullptr;
+    }
+    return entry->second;
+  }
+
+  Recorder recorder_;
+  Frame frame_;
+  List stand_ins_;  // Held, so that no other tensor takes their addresses.
+  std::unordered_map<const TensorImpl*, Recipe> tensors_;
+  size_t recipe_count_ = 0;
+  Segment segment_;
+};
+
+}  // namespace
+
+std::optional<Traced> trace_segment(const Program& program, const Frame& frame,
+                                    std::span<const Value* const> leaves, Unrolling unrolling) {
+  Tracer tracer(frame, leaves);
+  if (!tracer.follow(program, unrolling)) return std::nullopt;
+  return std::move(tracer).finish();
+}
+
+}  // namespace farcall::detail::jit

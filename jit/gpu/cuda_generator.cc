@@ -1,0 +1,192 @@
+#include "farcall/jit/gpu/cuda_generator.h"
+
+#include <fmt/core.h>
+
+#include "farcall/jit/codegen/step_text.h"
+#include "farcall/jit/gpu/step_writer.h"
+
+namespace farcall::detail::jit::gpu {
+namespace {
+
+constexpr std::string_view kDeviceHelpers =
+#include "device_helpers_text.inc"
+    ;
+
+// Writes one function's loops and barriers. The counters of rows are r0, r1 and so on, and those of
+// elements e0, e1: each an array with an entry for each group of a batch.
+class FunctionWriter {
+ public:
+  FunctionWriter(const Routine& routine, const ThreadPlan& plan, SourceText& text)
+      : routine_(routine),
+        kernel_(routine.kernel),
+        plan_(plan),
+        text_(text),
+        steps_(routine, plan, text) {}
+
+  void write(const std::string& name) {
+    open_function(name);
+    if (plan_.across_rows) {
+      take_batch_of_rows();
+    } else {
+      take_row();
+    }
+    for (size_t i = 0; i < kernel_.phases.size(); ++i) write_phase(i);
+    if (may_fault(kernel_)) text_.line("if (fault) *arguments.fault = 1;");
+    text_.close();
+  }
+
+ private:
+  void open_function(const std::string& name) {
+    std::vector<std::pair<std::string_view, std::string>> fields;
+    for (uint32_t i = 0; i < kernel_.pointer_count; ++i) {
+      fields.emplace_back("char*", fmt::format("m{}", i));
+    }
+    for (Parameter i = 0; i < kernel_.parameter_count; ++i) {
+      if (!routine_.fixed[i]) fields.emplace_back("int64_t", fmt::format("p{}", i));
+    }
+    text_.open("\nstruct {}_arguments", name);
+    text_.line("int* fault;");
+    text_.line("int64_t begin, end;");
+    for (const auto& [type, field] : fields) text_.line("{} {};", type, field);
+    text_.close(";");
+    text_.line("extern \"C\" __global__ void __launch_bounds__({})", plan_.max_threads());
+    text_.open("{0}(const {0}_arguments arguments)", name);
+    const int bits = plan_.has_small_indices ? 32 : 64;
+    text_.line("typedef int{}_t Index;", bits);
+    text_.line("typedef uint{}_t Count;", bits);
+    for (const auto& [type, field] : fields)
+      text_.line("{0} const {1} = arguments.{1};", type, field);
+    text_.line("const Index begin = arguments.begin, end = arguments.end;");
+    text_.line("int fault = 0;");
+  }
+
+  void take_batch_of_rows() {
+    const Batch batch = plan_.batches[0];
+    text_.line("const Index first = begin + ((Index)blockIdx.x * {} + (Index)threadIdx.x) * {};",
+               plan_.block * batch.unroll, batch.width);
+    text_.line("if (first >= end) return;");
+    declare_counters('r', texts_of(kernel_.sizes), batch.unroll,
+                     std::to_string(plan_.block * batch.width));
+  }
+
+  void take_row() {
+    text_.line("const int tile = {};", plan_.tile != 0 ? std::to_string(plan_.tile) : "blockDim.x");
+    text_.line("const Index first = begin + (Index)blockIdx.x * (Index)blockDim.y + threadIdx.y;");
+    text_.line("if (first >= end) return;");
+    declare_counters('r', texts_of(kernel_.sizes), 1, "0");
+    if (kernel_.scratch_bytes == kZero) return;
+    text_.line(
+        "char* const scratch = block_memory + threadIdx.y * (((int){0} + {1} - 1) / {1} * {1});",
+        parameter_text(routine_, kernel_.scratch_bytes), kScratchAlignment);
+  }
+
+  // For groups that lie `spacing` apart from `first` on. One that would lie past `end` repeats the
+  // first, so that loads need no condition and can all be under way at once.
+  void declare_counters(char letter, const std::vector<std::string>& sizes, int unroll,
+                        const std::string& spacing) {
+    text_.line("bool live[{}];", unroll);
+    for (size_t i = 0; i < sizes.size(); ++i) text_.line("Index {}{}[{}];", letter, i, unroll);
+    text_.open("EACH(u, {})", unroll);
+    text_.line("live[u] = u == 0 || first + u * {} < end;", spacing);
+    text_.line("Count rest = live[u] ? first + u * {} : first;", spacing);
+    for (size_t i = sizes.size() - 1; i > 0; --i) {
+      text_.line("{0}{1}[u] = rest % (Count){2}, rest /= (Count){2};", letter, i, sizes[i]);
+    }
+    text_.line("{}0[u] = rest;", letter);
+    text_.close();
+  }
+
+  void write_phase(size_t index) {
+    const Phase& phase = kernel_.phases[index];
+    if (phase.sizes.empty()) {
+      for (const Step& step : phase.steps) {
+        order_accesses({&step, 1});
+        steps_.write_next();
+      }
+      return;
+    }
+    std::vector<std::string> sizes = texts_of(phase.sizes);
+    if (index == 0 && kernel_.split_total != kZero) {
+      text_.line("const Index left = {} - r0[0] * {};",
+                 parameter_text(routine_, kernel_.split_total), sizes[0]);
+      text_.line("const Index share = left < {0} ? left : {0};", sizes[0]);
+      sizes[0] = "share";
+    }
+    order_accesses(phase.steps);
+    steps_.start_reductions(index);
+    const size_t depth = plan_.across_rows ? open_own_loops(sizes) : open_shared_loop(sizes, index);
+    for (size_t i = 0; i < phase.steps.size(); ++i) steps_.write_next();
+    for (size_t i = 0; i < depth; ++i) text_.close();
+    if (!plan_.across_rows && steps_.share_reductions(index)) has_loaded_ = has_stored_ = false;
+  }
+
+  // Each returns how many scopes it has opened.
+  size_t open_own_loops(const std::vector<std::string>& sizes) {
+    for (size_t i = 0; i < sizes.size(); ++i) {
+      text_.line("#pragma unroll {}", i + 1 == sizes.size() ? plan_.loop_unroll : 1);
+      text_.open("for (Index e{0} = 0; e{0} < {1}; ++e{0})", i, sizes[i]);
+    }
+    return sizes.size();
+  }
+
+  size_t open_shared_loop(const std::vector<std::string>& sizes, size_t phase) {
+    const Batch batch = plan_.batches[phase];
+    std::string length = "(Index)" + sizes[0];
+    for (size_t i = 1; i < sizes.size(); ++i) length += " * " + sizes[i];
+    text_.line("#pragma unroll 1");
+    text_.open("for (Index first = threadIdx.x * {}, end = {}; first < end; first += tile * {})",
+               batch.width, length, batch.width * batch.unroll);
+    declare_counters('e', sizes, batch.unroll, fmt::format("tile * {}", batch.width));
+    return 1;
+  }
+
+  // Any two pointers may be the same memory, and another thread of the row may come to it next. So
+  // a barrier stands between a store and every other access.
+  void order_accesses(std::span<const Step> next) {
+    if (plan_.across_rows) return;
+    const bool loads = std::ranges::count(next, Step::Kind::kLoad, &Step::kind) != 0;
+    const bool stores = std::ranges::count(next, Step::Kind::kStore, &Step::kind) != 0;
+    if ((has_stored_ && (loads || stores)) || (has_loaded_ && stores)) {
+      text_.line("sync_row(tile);");
+      has_loaded_ = has_stored_ = false;
+    }
+    has_loaded_ |= loads;
+    has_stored_ |= stores;
+  }
+
+  std::vector<std::string> texts_of(std::span<const Parameter> parameters) const {
+    std::vector<std::string> texts;
+    for (const Parameter parameter : parameters)
+      texts.push_back(parameter_text(routine_, parameter));
+    return texts;
+  }
+
+  const Routine& routine_;
+  const Kernel& kernel_;
+  const ThreadPlan& plan_;
+  SourceText& text_;
+  StepWriter steps_;
+  bool has_loaded_ = false;  // Since the last barrier.
+  bool has_stored_ = false;
+};
+
+}  // namespace
+
+std::string generate_cuda(std::span<const Routine> routines) {
+  SourceText text;
+  text.line("{}\n{}", prelude(), kDeviceHelpers);
+  for (size_t i = 0; i < routines.size(); ++i) {
+    const Routine& routine = routines[i];
+    FunctionWriter(routine, plain_plan(routine), text).write(function_name(i, false));
+    if (const std::optional<ThreadPlan> packed = packed_plan(routine)) {
+      FunctionWriter(routine, *packed, text).write(function_name(i, true));
+    }
+  }
+  return text.take();
+}
+
+std::string function_name(size_t routine, bool is_packed) {
+  return routine_symbol(routine) + (is_packed ? "_packed" : "");
+}
+
+}  // namespace farcall::detail::jit::gpu

@@ -1,0 +1,178 @@
+#include "farcall/jit/gpu/generic_kernel.h"
+
+#include <bit>
+#include <unordered_map>
+
+#include "farcall/core/blocking.h"
+#include "farcall/core/process.h"
+#include "farcall/core/storage.h"
+#include "farcall/jit/codegen/compile_job.h"
+#include "farcall/jit/codegen/compiler.h"
+#include "farcall/jit/codegen/platform.h"
+#include "farcall/jit/ops/type.h"
+
+namespace farcall::detail::jit::gpu {
+namespace {
+
+constexpr size_t kMaxModules = 4096;
+
+size_t hash_of(const Kernel& kernel) {
+  size_t hash = kernel.parameter_count;
+  const auto mix = [&](size_t value) { hash = hash * 1000003 + value; };
+  for (const Phase& phase : kernel.phases) {
+    for (const Step& step : phase.steps) {
+      mix(static_cast<size_t>(step.kind) << 8 | static_cast<size_t>(step.dtype));
+      mix(reinterpret_cast<size_t>(step.formula));
+      for (const Parameter stride : step.place.strides) mix(stride);
+    }
+  }
+  return hash;
+}
+
+std::shared_ptr<const Module> build(const Routine& routine, Device device) {
+  const BlockingScope blocking;
+  const Bytes job = encode_job({cuda_platform().target(device), {routine}});
+  Compiler* compiler = current_compiler();
+  const std::optional<KernelCache> cache = compiler != nullptr ? compiler->cache() : std::nullopt;
+  const Bytes answer = cache ? run_compile_job_once(job, *cache) : run_compile_job(job);
+  return cuda_platform().load(open_answer(job, answer), {&routine, 1}, device);
+}
+
+class Modules {
+ public:
+  std::shared_ptr<const Module> get(const Routine& routine, Device device) {
+    const size_t hash = hash_of(routine.kernel);
+    {
+      const std::lock_guard lock(mutex_);
+      for (auto [entry, end] = entries_.equal_range(hash); entry != end; ++entry) {
+        const Entry& found = entry->second;
+        if (found.device == device && found.routine == routine) return found.module;
+      }
+    }
+    std::shared_ptr<const Module> module = build(routine, device);
+    const std::lock_guard lock(mutex_);
+    if (entries_.size() >= kMaxModules) entries_.erase(entries_.begin());
+    entries_.emplace(hash, Entry{device, routine, module});
+    return module;
+  }
+
+ private:
+  struct Entry {
+    Device device;
+    Routine routine;
+    std::shared_ptr<const Module> module;
+  };
+
+  std::mutex mutex_;  // Guards entries_.
+  std::unordered_multimap<size_t, Entry> entries_;
+};
+
+}  // namespace
+
+GenericKernel::GenericKernel(Device device, const Dims& row_sizes)
+    : stream_(current_stream(device)) {
+  for (const int64_t size : row_sizes) {
+    routine_.kernel.sizes.push_back(parameter(size));
+    rows_ *= size;
+  }
+}
+
+void GenericKernel::begin_phase(const Dims& sizes) {
+  Phase& phase = routine_.kernel.phases.emplace_back();
+  for (const int64_t size : sizes) phase.sizes.push_back(parameter(size));
+}
+
+void GenericKernel::split(int64_t total) { routine_.kernel.split_total = parameter(total); }
+
+StepId GenericKernel::load(const Tensor& tensor, const Dims& strides) {
+  return add({.kind = Step::Kind::kLoad, .dtype = tensor.dtype(), .place = place(tensor, strides)});
+}
+
+StepId GenericKernel::load(const Tensor& tensor, const Dims& strides, StepId index,
+                           int64_t index_stride) {
+  return add({Step::Kind::kLoad,
+              tensor.dtype(),
+              {index},
+              parameter(index_stride),
+              place(tensor, strides)});
+}
+
+void GenericKernel::store(const Tensor& tensor, const Dims& strides, StepId value) {
+  value = cast(value, tensor.dtype());
+  add({Step::Kind::kStore, tensor.dtype(), {value}, kZero, place(tensor, strides)});
+}
+
+StepId GenericKernel::index(const Dims& strides) {
+  return add({.kind = Step::Kind::kIndex, .place = place(strides)});
+}
+
+StepId GenericKernel::number(const Value& value) {
+  const DType dtype = type_of(value).dtype;
+  const int64_t bits = dtype == DType::kBool    ? value.as_bool()
+                       : dtype == DType::kInt64 ? value.as_int()
+                                                : std::bit_cast<int64_t>(value.as_float());
+  return add({.kind = Step::Kind::kNumber, .dtype = dtype, .parameter = parameter(bits)});
+}
+
+StepId GenericKernel::cast(StepId value, DType dtype) {
+  return dtypes_[value] == dtype ? value : add({Step::Kind::kCast, dtype, {value}});
+}
+
+StepId GenericKernel::formula(const Formula& formula, std::vector<StepId> operands) {
+  return add({.kind = Step::Kind::kFormula,
+              .dtype = formula.gives_bool ? DType::kBool : formula.dtype,
+              .operands = std::move(operands),
+              .formula = &formula});
+}
+
+StepId GenericKernel::check(StepId index, int64_t limit) {
+  return add({Step::Kind::kCheck, DType::kInt64, {index}, parameter(limit)});
+}
+
+StepId GenericKernel::reduce(Reduction reduction, StepId value) {
+  return add({.kind = Step::Kind::kReduce,
+              .dtype = working_dtype(dtypes_[value]),
+              .operands = {value},
+              .reduction = reduction});
+}
+
+bool GenericKernel::run(bool across_rows) {
+  routine_.kernel.pointer_count = pointers_.size();
+  routine_.kernel.parameter_count = parameters_.size();
+  routine_.fixed = {0, 1};
+  routine_.fixed.resize(parameters_.size());
+  routine_.schedule.across_rows = across_rows;
+  return per_process<Modules>()
+      .get(routine_, stream_.device)
+      ->run(0, {pointers_, parameters_, rows_});
+}
+
+StepId GenericKernel::add(Step step) {
+  dtypes_.push_back(step.dtype);
+  routine_.kernel.phases.back().steps.push_back(std::move(step));
+  return dtypes_.size() - 1;
+}
+
+Parameter GenericKernel::parameter(int64_t value) {
+  parameters_.push_back(value);
+  return parameters_.size() - 1;
+}
+
+// The generator must know these two strides to pack accesses.
+Place GenericKernel::place(const Dims& strides) {
+  Place place;
+  for (const int64_t stride : strides) {
+    place.strides.push_back(stride == 0 ? kZero : stride == 1 ? kOne : parameter(stride));
+  }
+  return place;
+}
+
+Place GenericKernel::place(const Tensor& tensor, const Dims& strides) {
+  tensor.impl().storage->mark_used_on(stream_);
+  Place result = place(strides);
+  result.pointer = pointers_.size();
+  pointers_.push_back(tensor.data());
+  return result;
+}
+
+}  // namespace farcall::detail::jit::gpu

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <vector>
+
+#include "farcall/jit/fusion/kernel.h"
+
+namespace farcall::detail::jit::gpu {
+
+// One run of a small kernel, which is described step by step. No size is built in, so few routines
+// serve all calls. For one thread.
+class GenericKernel {
+ public:
+  GenericKernel(Device device, const Dims& row_sizes);
+
+  // Steps go to the phase that was begun last.
+  void begin_phase(const Dims& sizes = {});
+  void split(int64_t total);
+
+  // Strides are for the rows and then the phase.
+  StepId load(const Tensor& tensor, const Dims& strides);
+  StepId load(const Tensor& tensor, const Dims& strides, StepId index, int64_t index_stride);
+  void store(const Tensor& tensor, const Dims& strides, StepId value);
+  StepId index(const Dims& strides);
+  StepId number(const Value& value);
+  StepId cast(StepId value, DType dtype);
+  StepId formula(const Formula& formula, std::vector<StepId> operands);
+  StepId check(StepId index, int64_t limit);
+  StepId reduce(Reduction reduction, StepId value);
+
+  // Enqueues it on the current stream, and returns false after a fault. The first run of a routine
+  // takes it from the kernel cache or compiles it, on this thread, and throws if neither works.
+  bool run(bool across_rows = true);
+
+ private:
+  StepId add(Step step);
+  Parameter parameter(int64_t value);
+  Place place(const Dims& strides);
+  Place place(const Tensor& tensor, const Dims& strides);
+
+  const Stream stream_;
+  Routine routine_;
+  std::vector<DType> dtypes_;  // For each step.
+  std::vector<void*> pointers_;
+  std::vector<int64_t> parameters_{0, 1};
+  int64_t rows_ = 1;
+};
+
+}  // namespace farcall::detail::jit::gpu

@@ -1,0 +1,143 @@
+#include "farcall/jit/gpu/gpu_backend.h"
+
+#include <fmt/core.h>
+
+#include "farcall/core/device_backend.h"
+#include "farcall/core/error.h"
+#include "farcall/core/layout.h"
+#include "farcall/core/storage.h"
+#include "farcall/jit/gpu/generic_kernel.h"
+#include "farcall/jit/gpu/loop_nest.h"
+#include "farcall/jit/gpu/transfer.h"
+
+namespace farcall::detail::jit {
+namespace gpu {
+namespace {
+
+bool is_tensor(const Value& value) { return value.kind() == Value::Kind::kTensor; }
+
+// A kernel with a row for each element of `out`, and a step for each input.
+class Elementwise {
+ public:
+  Elementwise(const Tensor& out, std::span<const Operand> inputs)
+      : out_(out), nest_(nest_for(out, inputs)), kernel_(out.device(), nest_.sizes) {
+    kernel_.begin_phase();
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const Value& value = *inputs[i].value;
+      const StepId step = is_tensor(value) ? kernel_.load(value.as_tensor(), nest_.strides[1 + i])
+                                           : kernel_.number(value);
+      inputs_.push_back(kernel_.cast(step, inputs[i].rounded_to));
+    }
+  }
+
+  void copy() { store(inputs_[0]); }
+  bool map(const Formula& formula) { return store(kernel_.formula(formula, inputs_)); }
+
+ private:
+  static LoopNest nest_for(const Tensor& out, std::span<const Operand> inputs) {
+    LoopNest nest{out.sizes(), {out.strides()}};
+    for (const Operand& input : inputs) {
+      nest.strides.push_back(is_tensor(*input.value)
+                                 ? broadcast_strides(input.value->as_tensor(), out.rank())
+                                 : Dims::filled(out.rank(), 0));
+    }
+    return nest.ordered_by(0).with_a_loop();
+  }
+
+  bool store(StepId value) {
+    kernel_.store(out_, nest_.strides[0], value);
+    return kernel_.run();
+  }
+
+  const Tensor& out_;
+  const LoopNest nest_;
+  GenericKernel kernel_;
+  std::vector<StepId> inputs_;
+};
+
+bool lie_alike(const Tensor& out, const Tensor& source) {
+  return out.dtype() == source.dtype() && out.sizes() == source.sizes() &&
+         out.strides() == source.strides() && is_dense(out.sizes(), out.strides());
+}
+
+Tensor moved(const Tensor& tensor, Device to) {
+  if (is_dense(tensor.sizes(), tensor.strides())) return copy_to_device(tensor, to);
+  const Tensor dense =
+      eager_backend().allocate(tensor.sizes(), dense_strides_like(tensor.sizes(), tensor.strides()),
+                               tensor.dtype(), tensor.device());
+  eager_backend().copy(dense, tensor);
+  return copy_to_device(dense, to);
+}
+
+class GpuBackend final : public Backend {
+ public:
+  Tensor allocate(const Dims& sizes, const Dims& strides, DType dtype, Device device) override {
+    return allocate_on_gpu(sizes, strides, dtype, device);
+  }
+
+  void map(const Tensor& out, const Formula& formula, std::span<const Operand> operands) override {
+    if (Elementwise(out, operands).map(formula)) return;
+    throw Error(ErrorKind::kInvalidArgument, "divided an integer by zero");
+  }
+
+  void copy(const Tensor& out, const Value& source) override { gpu::copy(out, source); }
+
+  void count(const Tensor& out) override {
+    GenericKernel kernel(out.device(), out.sizes());
+    kernel.begin_phase();
+    kernel.store(out, out.strides(), kernel.index({1}));
+    kernel.run();
+  }
+
+  void reduce(const Tensor& out, Reduction reduction, const Tensor& input) override {
+    gpu::reduce(out, reduction, input);
+  }
+
+  void gather(const Tensor& out, const Tensor& source, size_t dim, const Tensor& index) override {
+    LoopNest all{out.sizes(), {out.strides(), index.strides(), source.strides()}};
+    all.strides[2][dim] = 0;
+    const LoopNest nest = all.ordered_by(0).with_a_loop();
+    GenericKernel kernel(out.device(), nest.sizes);
+    kernel.begin_phase();
+    const StepId checked = kernel.check(kernel.load(index, nest.strides[1]), source.sizes()[dim]);
+    kernel.store(out, nest.strides[0],
+                 kernel.load(source, nest.strides[2], checked, source.strides()[dim]));
+    if (kernel.run()) return;
+    throw Error(ErrorKind::kInvalidArgument,
+                fmt::format("an index is out of range for a size of {}", source.sizes()[dim]));
+  }
+
+  void matmul(const Tensor& out, const Tensor& left, const Tensor& right) override {
+    gpu::matmul(out, left, right);
+  }
+
+  Value read(const Tensor& tensor) override {
+    return Backend::read(copy_to_device(tensor, Device::cpu()));
+  }
+};
+
+}  // namespace
+
+void copy(const Tensor& out, const Value& source) {
+  if (is_tensor(source)) {
+    const Tensor& tensor = source.as_tensor();
+    if (tensor.device() != out.device()) {
+      return eager_backend().copy(out, moved(tensor, out.device()));
+    }
+    if (lie_alike(out, tensor)) {
+      if (out.data() == tensor.data()) return;
+      const Stream stream = current_stream(out.device());
+      out.impl().storage->mark_used_on(stream);
+      tensor.impl().storage->mark_used_on(stream);
+      return device_backend().copy(stream, out.data(), tensor.data(), out.bytes());
+    }
+  }
+  const Operand operand{&source, out.dtype()};
+  Elementwise(out, {&operand, 1}).copy();
+}
+
+}  // namespace gpu
+
+void install_gpu_backend() { set_gpu_backend(*new gpu::GpuBackend); }
+
+}  // namespace farcall::detail::jit

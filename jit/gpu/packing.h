@@ -1,0 +1,22 @@
+#pragma once
+
+#include "farcall/jit/gpu/thread_plan.h"
+
+// Which loads and stores can move several neighbouring elements in one instruction. A GPU does that
+// only at an address that is a multiple of their size.
+namespace farcall::detail::jit::gpu {
+
+struct Packing {
+  std::vector<int> widths;      // For each phase, the neighbours in a group.
+  std::vector<bool> is_packed;  // For each step.
+  std::vector<Multiple> parameter_multiples;
+  std::vector<Multiple> pointer_multiples;
+};
+
+Packing no_packing(const Kernel& kernel);
+
+// Neighbours lie along the kernel's last size in a schedule across rows, and otherwise along each
+// phase's.
+Packing find_packing(const Routine& routine);
+
+}  // namespace farcall::detail::jit::gpu

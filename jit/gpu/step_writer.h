@@ -1,0 +1,81 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <string>
+#include <vector>
+
+#include "farcall/jit/gpu/thread_plan.h"
+
+namespace farcall::detail::jit::gpu {
+
+// Lines of code, indented by their braces.
+class SourceText {
+ public:
+  template <class... Arguments>
+  void line(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
+    text_.append(2 * depth_, ' ');
+    text_ += fmt::format(format, std::forward<Arguments>(arguments)...) + "\n";
+  }
+
+  template <class... Arguments>
+  void open(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
+    line("{} {{", fmt::format(format, std::forward<Arguments>(arguments)...));
+    ++depth_;
+  }
+
+  void close(std::string_view ending = "") {
+    --depth_;
+    line("}}{}", ending);
+  }
+
+  std::string take() { return std::move(text_); }
+
+ private:
+  std::string text_;
+  size_t depth_ = 0;
+};
+
+// Writes a routine's steps, in order, into the loops that the generator has opened. Step n is the
+// array an[u][w], over a thread's batch, and is done for all of that before the next step begins:
+// the compiler could not move a load ahead of a store by itself.
+class StepWriter {
+ public:
+  StepWriter(const Routine& routine, const ThreadPlan& plan, SourceText& text);
+
+  void write_next();
+
+  // Before a phase's loops.
+  void start_reductions(size_t phase);
+
+  // After them, where threads share a row. Returns whether there was any, and thus a barrier.
+  bool share_reductions(size_t phase);
+
+ private:
+  struct Entry {
+    const Step* step;
+    size_t phase;
+  };
+
+  void write_load(StepId id);
+  void write_store(StepId id);
+  void write_reduce(StepId id);
+  void write_computed(StepId id);
+
+  bool reduces(StepId id) const { return steps_[id].step->kind == Step::Kind::kReduce; }
+  Batch batch_of(StepId id) const { return plan_.batches[steps_[id].phase]; }
+  Batch shape_of(StepId id) const;
+  void declare(StepId id);
+  std::string for_batch(StepId id) const;
+  std::string value(StepId id, std::string_view lane = "w") const;
+  std::string offset(StepId id, bool of_group) const;
+  std::string address(StepId id, bool of_group) const;
+
+  const Routine& routine_;
+  const ThreadPlan& plan_;
+  SourceText& text_;
+  std::vector<Entry> steps_;
+  StepId next_ = 0;
+};
+
+}  // namespace farcall::detail::jit::gpu

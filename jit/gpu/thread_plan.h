@@ -1,0 +1,85 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "farcall/cuda/loaded_code.h"
+#include "farcall/jit/fusion/kernel.h"
+
+// How a routine is laid onto threads. The generator and the launcher work this out alike, each for
+// itself.
+namespace farcall::detail::jit::gpu {
+
+inline constexpr int kWarpSize = 32;
+
+// A block may have 48 KiB without asking. The rest is for reductions.
+inline constexpr int64_t kMaxScratchBytes = 32 << 10;
+inline constexpr int64_t kScratchAlignment = 16;
+
+// What one thread has in hand at a time: `unroll` groups of `width` neighbours. They are rows in a
+// plan across rows, and otherwise elements.
+struct Batch {
+  int unroll = 1;
+  int width = 1;
+
+  friend bool operator==(const Batch&, const Batch&) = default;
+};
+
+// A parameter or a pointer, by its place, and what it must be a multiple of.
+struct Multiple {
+  uint32_t place;
+  int64_t of;
+
+  friend bool operator==(const Multiple&, const Multiple&) = default;
+};
+
+// For one __global__ function.
+struct ThreadPlan {
+  bool across_rows = true;
+  bool has_small_indices = false;  // Whether 32 bits hold every counter and offset.
+  int block = 0;                   // Threads in a block, unless a row has more than a warp.
+  int tile = 0;                    // Threads that share a row, or 0 if each launch chooses.
+  int loop_unroll = 1;             // Across rows, of a thread's loop over elements.
+  std::vector<Batch> batches;      // For each phase. Across rows they are all the same.
+  std::vector<bool> is_packed;     // For each step, whether one access moves a whole group.
+
+  // What packed accesses need of a launch.
+  std::vector<Multiple> parameter_multiples;
+  std::vector<Multiple> pointer_multiples;
+
+  bool fits(std::span<void* const> pointers, std::span<const int64_t> parameters) const;
+  int max_threads() const;
+
+  friend bool operator==(const ThreadPlan&, const ThreadPlan&) = default;
+};
+
+// It fits every launch.
+ThreadPlan plain_plan(const Routine& routine);
+
+// The faster one, unless no access could be packed.
+std::optional<ThreadPlan> packed_plan(const Routine& routine);
+
+// For a block of `plan` at these parameters. Its `blocks` is 1.
+cuda::Grid block_shape(const ThreadPlan& plan, const Kernel& kernel,
+                       std::span<const int64_t> parameters);
+int64_t rows_per_block(const ThreadPlan& plan, const cuda::Grid& shape);
+
+// The value of a parameter, if every launch has the same.
+std::optional<int64_t> fixed_value(std::span<const std::optional<int64_t>> fixed,
+                                   Parameter parameter);
+
+// Their product, if all are fixed. It stops growing far above any real size.
+std::optional<int64_t> fixed_product(std::span<const std::optional<int64_t>> fixed,
+                                     std::span<const Parameter> sizes);
+
+inline bool accesses_memory(const Step& step) {
+  return step.kind == Step::Kind::kLoad || step.kind == Step::Kind::kStore;
+}
+
+bool has_loops(const Kernel& kernel);
+bool may_fault(const Kernel& kernel);
+
+constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace farcall::detail::jit::gpu

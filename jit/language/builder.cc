@@ -1,0 +1,117 @@
+#include "farcall/jit/language/builder.h"
+
+#include "farcall/jit/language/flow.h"
+#include "farcall/jit/language/intrinsic.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+constexpr size_t kMaxInstructions = 100'000;
+constexpr size_t kMaxFoldedItems = 1000;
+
+}  // namespace
+
+void Builder::fail(SourcePlace place, std::string_view message) const {
+  throw source_error(*program_.sources[place.source], place.offset, message);
+}
+
+Input Builder::constant(Value value) {
+  program_.constants.push_back(std::move(value));
+  return {static_cast<uint32_t>(program_.constants.size() - 1), true};
+}
+
+const Value* Builder::value_if_constant(Input input) const {
+  return input.is_constant ? &program_.constants[input.index] : nullptr;
+}
+
+size_t Builder::emit(Instruction instruction) {
+  if (program_.code.size() == kMaxInstructions) {
+    fail(instruction.place,
+         "with the scripts that it calls written out, this one is too long. Use a loop, or split "
+         "it up.");
+  }
+  just_computed_.reset();
+  program_.code.push_back(std::move(instruction));
+  return program_.code.size() - 1;
+}
+
+Input Builder::compute(Instruction instruction) {
+  if (std::optional<Value> value = fold(instruction)) return constant(std::move(*value));
+  const Register result = new_register();
+  instruction.outputs = {result};
+  emit(std::move(instruction));
+  just_computed_ = result;
+  return {result};
+}
+
+std::optional<Value> Builder::fold(const Instruction& instruction) const {
+  if (!instruction.intrinsic->has(Intrinsic::kFolds) || !instruction.keywords.empty()) {
+    return std::nullopt;
+  }
+  std::vector<CallArgument> arguments;
+  for (const Input input : instruction.inputs) {
+    if (!input.is_constant) return std::nullopt;
+    arguments.push_back({{}, value_if_constant(input)});
+  }
+  try {
+    Value value = instruction.intrinsic->run({eager_backend(), instruction, arguments});
+    // A list must be made anew each time, since its variable may change it.
+    if (value.kind() == Value::Kind::kList) return std::nullopt;
+    if (value.kind() == Value::Kind::kTuple && value.items().size() > kMaxFoldedItems) {
+      return std::nullopt;
+    }
+    return value;
+  } catch (const Error&) {
+    return std::nullopt;  // It is an error only if it is reached.
+  }
+}
+
+void Builder::move(SourcePlace place, Register target, Input value) {
+  if (!value.is_constant && value.index == just_computed_) {
+    program_.code.back().outputs[0] = target;
+    just_computed_.reset();
+  } else {
+    emit({Opcode::kMove, place, {value}, {target}});
+  }
+}
+
+Builder::Label Builder::new_label() {
+  label_positions_.push_back(0);
+  return static_cast<Label>(label_positions_.size() - 1);
+}
+
+void Builder::bind(Label label) {
+  label_positions_[static_cast<size_t>(label)] = static_cast<uint32_t>(program_.code.size());
+  just_computed_.reset();
+}
+
+void Builder::bind_loop_head(Label label) {
+  bind(label);
+  loop_heads_.push_back(label);
+}
+
+void Builder::jump(SourcePlace place, Label label) {
+  emit({.opcode = Opcode::kJump, .place = place, .number = static_cast<uint32_t>(label)});
+}
+
+void Builder::jump_if(SourcePlace place, Input condition, bool wanted, Label label) {
+  emit({.opcode = wanted ? Opcode::kJumpIf : Opcode::kJumpUnless,
+        .place = place,
+        .inputs = {condition},
+        .number = static_cast<uint32_t>(label)});
+}
+
+Program Builder::finish(const std::vector<Register>& parameters) && {
+  for (Instruction& each : program_.code) {
+    if (each.jumps()) each.number = label_positions_[each.number];
+  }
+  for (const Label head : loop_heads_) {
+    program_.code[label_positions_[static_cast<size_t>(head)]].is_loop_head = true;
+  }
+  const std::vector<Block> blocks = find_liveness(program_);
+  find_shared_lists(program_, blocks);
+  pack_registers(program_, blocks, parameters);
+  return std::move(program_);
+}
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <optional>
+
+#include "farcall/jit/language/program.h"
+
+namespace farcall::detail::jit {
+
+// Puts a program together, with as many registers as it likes. Failures are kScript errors.
+class Builder {
+ public:
+  enum class Label : uint32_t {};
+
+  Program& program() { return program_; }
+
+  [[noreturn]] void fail(SourcePlace place, std::string_view message) const;
+
+  Register new_register() { return static_cast<Register>(program_.register_count++); }
+  Input constant(Value value);
+  const Value* value_if_constant(Input input) const;
+
+  // Returns its position.
+  size_t emit(Instruction instruction);
+
+  // Emits a kCompute into a new register, unless it can be computed now.
+  Input compute(Instruction instruction);
+
+  // If `value` has just been computed, that now goes straight into `target`, so the caller must not
+  // use it again.
+  void move(SourcePlace place, Register target, Input value);
+
+  Label new_label();
+  void bind(Label label);
+  void bind_loop_head(Label label);
+  void jump(SourcePlace place, Label label);
+  void jump_if(SourcePlace place, Input condition, bool wanted, Label label);
+
+  // Resolves the labels, and packs the registers. `parameters` become the first ones.
+  Program finish(const std::vector<Register>& parameters) &&;
+
+ private:
+  std::optional<Value> fold(const Instruction& instruction) const;
+
+  Program program_;
+  std::vector<uint32_t> label_positions_;
+  std::vector<Label> loop_heads_;
+  std::optional<Register> just_computed_;
+};
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,131 @@
+#include "farcall/jit/language/execution.h"
+
+#include "farcall/core/blocking.h"
+#include "farcall/jit/language/program.h"
+#include "farcall/jit/language/values.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+void refuse_futures(const Value& value) {
+  if (is_sequence(value)) std::ranges::for_each(value.items(), refuse_futures);
+  if (value.kind() == Value::Kind::kDict) {
+    for (const auto& entry : value.as_dict()) refuse_futures(entry.second);
+  }
+  if (FutureObject::of(value) == nullptr) return;
+  throw Error(ErrorKind::kScript, "a script cannot return a future. Return what its wait() gives.");
+}
+
+// One call of a script. Only one thread at a time may use it.
+class Execution {
+ public:
+  Execution(const Program& program, Accelerator& accelerator, List arguments, Host* host)
+      : program_(program),
+        accelerator_(accelerator),
+        host_(host),
+        frame_(enter(program, std::move(arguments))) {}
+
+  // Goes on until the script has returned, or has to wait for the future that this returns.
+  // `check_wanted` is called at each turn of a loop.
+  std::optional<Future> proceed(const auto& check_wanted) {
+    while (!has_returned(program_, frame_)) {
+      if (to_interpret_ == 0) {
+        if (std::exchange(has_begun_, true)) check(check_wanted);
+        advance();
+        continue;
+      }
+      if (is_at_loop_head(program_, frame_)) check(check_wanted);
+      --to_interpret_;
+      frame_.host = host_;
+      if (std::optional<Future> awaited = step(program_, frame_, eager_backend())) return awaited;
+    }
+    return std::nullopt;
+  }
+
+  Value take_result() {
+    if (program_.makes_futures) refuse_futures(frame_.registers[0]);
+    accelerator_.note_call(stage_.value_or(0));
+    return std::move(frame_.registers[0]);
+  }
+
+ private:
+  void advance() {
+    const Accelerator::Advance advance = accelerator_.advance(frame_);
+    if (advance.stage) stage_ = std::min(*advance.stage, stage_.value_or(*advance.stage));
+    to_interpret_ = advance.to_interpret;
+  }
+
+  void check(const auto& check_wanted) {
+    check_wanted();
+    if (host_ != nullptr) host_->check_wanted();
+    // Looking for Ctrl-C takes Python's lock, which may be busy.
+    const Deadline now = Clock::now();
+    if (now < next_interrupt_check_) return;
+    if (std::exchange(next_interrupt_check_, now + kInterruptInterval) == Deadline()) return;
+    check_interrupt();
+  }
+
+  const Program& program_;
+  Accelerator& accelerator_;
+  Host* const host_;
+  Frame frame_;
+  size_t to_interpret_ = 0;
+  bool has_begun_ = false;
+  std::optional<int> stage_;
+  Deadline next_interrupt_check_;
+};
+
+// A call that the callback of whatever it waits for keeps alive.
+struct Suspendable {
+  std::shared_ptr<Host> host;
+  Execution execution;
+  Promise promise;
+  std::vector<Stream> streams = guarded_streams();
+};
+
+// A callback has pool streams of its own, but the script's earlier work is on those it began with.
+std::vector<Stream> streams_to_resume_on(const Suspendable& call) {
+  std::vector<Stream> streams;
+  for (const Stream& each : guarded_streams()) streams.push_back({each.device, nullptr});
+  streams.insert(streams.end(), call.streams.begin(), call.streams.end());
+  return streams;
+}
+
+void resume(const std::shared_ptr<Suspendable>& call) {
+  const auto check_wanted = [result = call->promise.future()] {
+    if (result.done()) throw Error(ErrorKind::kCancelled, "the call was cancelled");
+  };
+  try {
+    if (const std::optional<Future> awaited = call->execution.proceed(check_wanted)) {
+      awaited->add_callback([call](const Future& /*done*/) {
+        const StreamGuard guard(streams_to_resume_on(*call));
+        resume(call);
+      });
+    } else {
+      call->promise.try_set_value(call->execution.take_result());
+    }
+  } catch (...) {
+    call->promise.try_set_error(current_error());
+  }
+}
+
+}  // namespace
+
+Value execute(const Program& program, Accelerator& accelerator, List arguments, Host* host) {
+  Execution execution(program, accelerator, std::move(arguments), host);
+  while (const std::optional<Future> awaited = execution.proceed([] {})) {
+    awaited->wait_until(kNever);
+  }
+  return execution.take_result();
+}
+
+Future execute_async(const Program& program, Accelerator& accelerator, List arguments,
+                     std::shared_ptr<Host> host) {
+  Execution execution(program, accelerator, std::move(arguments), host.get());
+  const auto call =
+      std::make_shared<Suspendable>(Suspendable{std::move(host), std::move(execution)});
+  resume(call);
+  return call->promise.future();
+}
+
+}  // namespace farcall::detail::jit

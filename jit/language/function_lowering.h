@@ -1,0 +1,177 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <span>
+
+#include "farcall/jit/language/builder.h"
+#include "farcall/jit/language/globals.h"
+
+namespace farcall::detail::jit {
+
+// What the functions of one program share while they are lowered.
+struct Compilation {
+  struct Function {
+    uint32_t source;  // Into Program::sources.
+    FunctionSyntax syntax;
+  };
+
+  // Parses it on first use.
+  const Function& function(const std::shared_ptr<const ScriptSource>& source);
+
+  Builder builder;
+  std::map<const ScriptSource*, Function> functions;
+  std::map<std::string, Register> attributes;  // Of `self`, which become parameters.
+  int depth = 0;                               // Of the recursion over all their syntax.
+};
+
+// Emits the code of one function: the script itself, or one call of another. Its parts are in
+// lower_*.cc. Every failure is a kScript error.
+class FunctionLowering {
+ public:
+  // `receiver` is how the outermost method would spell this one's `self`.
+  FunctionLowering(Compilation& compilation, const Compilation::Function& function,
+                   std::string receiver);
+
+  Signature signature();
+
+  // Emits the body, which leaves the program, and returns the registers of the parameters.
+  std::vector<Register> lower_outermost();
+
+  // Emits the body, for an argument to each parameter, and returns the result.
+  Input lower_inlined(SourcePlace call, const std::vector<Input>& arguments);
+
+ private:
+  using Label = Builder::Label;
+  using Expressions = std::span<const Expression>;
+  using Statements = std::vector<StatementSyntax>;
+  using NameTest = std::function<bool(std::string_view)>;
+
+  struct Variable {
+    Register home;
+    bool is_assigned = false;  // On every path to here.
+    bool is_checked = false;   // Somewhere it is read, but may not be assigned.
+  };
+
+  struct Loop {
+    Label next_turn;
+    Label end;
+  };
+
+  // What a `for` goes through. Each function emits code.
+  struct Iteration {
+    std::function<Input()> length;
+    std::function<Input(Input index)> item;
+  };
+
+  struct Arguments {
+    std::vector<Input> inputs;
+    std::vector<std::string> keywords;  // None, or one for each input.
+  };
+
+  // Bounds the recursion, which goes on through inlined calls.
+  class Nesting {
+   public:
+    Nesting(FunctionLowering& lowering, Offset offset);
+    ~Nesting() { --depth_; }
+    Nesting(const Nesting&) = delete;
+    Nesting& operator=(const Nesting&) = delete;
+
+   private:
+    int& depth_;
+  };
+
+  SourcePlace place(Offset offset) const { return {function_.source, offset}; }
+  [[noreturn]] void fail(Offset offset, std::string_view message) const {
+    builder_.fail(place(offset), message);
+  }
+  Instruction instruction(Offset offset, std::string_view intrinsic,
+                          std::vector<Input> inputs) const;
+  Input compute(Offset offset, std::string_view intrinsic, std::vector<Input> inputs);
+  Register copy_of(Offset offset, Input value);
+  void change(Instruction instruction);
+
+  // lower_statements.cc
+  void declare_variables();
+  void body();
+  void block(const Statements& statements);
+  void statement(const StatementSyntax& statement);
+  void branches(const StatementSyntax& statement);
+  void leave(Offset offset, Input result);
+  void assignment(const StatementSyntax& statement);
+  void assign(const Expression& target, Input value);
+  void unpack(const Expression& targets, Input value);
+  void update(const Expression& operation);
+  void mark_assigned(Variable& variable);
+  std::vector<Variable*> forget_assignments(size_t since);
+  Input changeable(const Expression& expression);
+
+  // lower_loops.cc
+  void loop_statement(const StatementSyntax& statement);
+  void for_each(Offset offset, const Iteration& iteration, Label exhausted,
+                const std::function<void(Input item, Label next_turn)>& turn);
+  Iteration iteration_over(const Expression& iterable, const NameTest& is_rebound);
+  Iteration range_iteration(Offset offset, Expressions given);
+  Iteration zip_iteration(Offset offset, Expressions given, const NameTest& is_rebound);
+  Input range_bound(const Expression& bound);
+  Input comprehension(const Expression& expression);
+  void clauses(Expressions rest, const std::function<void()>& element);
+  Input collect(const Expression& iterable, const std::function<Input(Input)>& convert);
+  static bool is_iterator(std::string_view full_name);
+
+  // lower_expressions.cc
+  Input value_of(const Expression& expression);
+  Input named(const Expression& expression);
+  Input attribute_of_self(Offset offset, const std::string& spelling);
+  void check_assigned(Offset offset, Register home, std::string message);
+  Input symbol(Offset offset, std::string_view name, std::vector<Input> operands);
+  Input logic(const Expression& expression);
+  Input chain(const Expression& expression);
+  Input comparison(const Expression& link, Input left, Input right);
+  Input choice(const Expression& expression);
+  void jump_if(const Expression& condition, bool wanted, Label label);
+  Instruction subscript(const Expression& index, Input whole);
+  Arguments arguments_of(Expressions expressions);
+  Input apply(Offset offset, std::string_view intrinsic, Arguments arguments);
+  static std::string spelling_of(const Expression& expression);
+  bool is_self(std::string_view spelling) const;
+  std::optional<Global> global_of(const Expression& expression) const;
+  std::string full_name_of(const Expression& expression) const;
+
+  // lower_calls.cc
+  Input call(const Expression& expression);
+  Input call_named(const Expression& expression, const std::string& full_name);
+  Input call_method(const Expression& method, Expressions given);
+  Input call_operator(Offset offset, const Operator& op, bool is_method, Arguments arguments);
+  Input call_script(const Expression& function, const Global& callee, Expressions given);
+  [[noreturn]] void fail_unknown(Offset offset, std::string_view name) const;
+
+  // lower_remote_calls.cc
+  Input wait(Offset offset, Input future);
+  Input start(Instruction instruction);
+  std::optional<Input> builtin_name(const Expression& expression);
+  Input call_builtin(Offset offset, Input name, Expressions given);
+  Input call_remote(Offset offset, std::string_view name, Expressions given);
+  Input remote_target(const Expression& function, Instruction& call);
+  Input fetch(const Expression& method, Expressions given);
+  std::vector<std::optional<size_t>> match(Offset offset, const Signature& signature,
+                                           Expressions given) const;
+
+  Compilation& compilation_;
+  Builder& builder_;
+  const Compilation::Function& function_;
+  const std::string receiver_;
+
+  std::map<std::string_view, Variable> variables_;
+  std::vector<Variable*> assignments_;  // Those that became assigned, in order.
+  bool is_reachable_ = true;
+  std::vector<Loop> loops_;
+  std::optional<std::pair<Register, Label>> exit_;  // Of an inlined call.
+};
+
+// Calls `found` for each name that is bound there.
+void for_each_target(const Expression& target, const std::function<void(std::string_view)>& found);
+void for_each_target(const std::vector<StatementSyntax>& statements,
+                     const std::function<void(std::string_view)>& found);
+
+}  // namespace farcall::detail::jit

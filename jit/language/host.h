@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "farcall/core/future.h"
+
+namespace farcall::detail::jit {
+
+class ScriptFunction;
+
+struct RemoteCall {
+  enum class Kind : uint8_t { kOperator, kBuiltin, kScript };
+
+  Value to;  // A worker's name or rank.
+  Kind kind = Kind::kOperator;
+  std::string name;  // Unless it is a script.
+  ScriptFunction* script = nullptr;
+  List args;
+  Dict kwargs;
+  std::optional<Duration> timeout;
+};
+
+// All that a running script can reach beyond its arguments. Called from any thread, and each may
+// throw.
+class Host {
+ public:
+  virtual ~Host() = default;
+
+  virtual Future call_builtin(const std::string& name, const List& args) = 0;
+  virtual Future call_remote(RemoteCall call) = 0;
+
+  // An RRef's to_here(), local_value() and owner_name().
+  virtual Future to_here(const Value& rref, std::optional<Duration> timeout) = 0;
+  virtual Future local_value(const Value& rref) = 0;
+  virtual std::string owner_name(const Value& rref) = 0;
+
+  // Throws if nobody waits for the script's result any more. Called at each turn of a loop.
+  virtual void check_wanted() = 0;
+};
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "farcall/jit/language/syntax.h"
+#include "farcall/jit/language/token_reader.h"
+
+// Each reads what comes next, and throws kScript.
+namespace farcall::detail::jit {
+
+Expression parse_number(TokenReader& tokens);
+
+// Strings that stand side by side are one. It is a kFormat if it has fields.
+Expression parse_strings(TokenReader& tokens);
+
+// Without its prefix and quotes, but otherwise as written.
+std::string_view string_contents(std::string_view token);
+
+}  // namespace farcall::detail::jit

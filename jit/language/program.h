@@ -1,0 +1,99 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "farcall/jit/language/signature.h"
+
+// Register bytecode: what a script is lowered to, and what the machine runs. Immutable once made.
+namespace farcall::detail::jit {
+
+struct Operator;
+struct Intrinsic;
+class ScriptFunction;
+
+using Register = uint32_t;
+
+// Where an instruction finds a value.
+struct Input {
+  uint32_t index = 0;  // Into the registers, or into the constants.
+  bool is_constant = false;
+};
+
+struct SourcePlace {
+  uint32_t source = 0;  // Into Program::sources.
+  Offset offset = 0;
+};
+
+enum class Opcode : uint8_t {
+  kCompute,     // outputs[0] = intrinsic(inputs)
+  kMove,        // outputs[0] = inputs[0]
+  kUnpack,      // outputs = inputs[0]. The output `number` is starred, if there is such a one.
+  kForget,      // The outputs are variables that have no value yet.
+  kCheck,       // Fails with `message` if inputs[0] has none.
+  kJump,        // To the instruction `number`.
+  kJumpIf,      // The same, if inputs[0] is true.
+  kJumpUnless,  // The same, if it is false.
+  kWait,        // Suspends until inputs[0] is complete.
+  kFail,        // With `message`.
+  kReturn,
+};
+
+// In the place of a keyword, for an input whose items are the arguments.
+inline constexpr std::string_view kStar = "*";
+
+struct Instruction {
+  Opcode opcode = Opcode::kCompute;
+  SourcePlace place;
+  std::vector<Input> inputs;
+  std::vector<Register> outputs;
+  uint32_t number = 0;
+
+  const Intrinsic* intrinsic = nullptr;
+  const Operator* op = nullptr;  // For the intrinsic, as are `text` and `number`.
+  std::string text;
+  std::vector<std::string> keywords;  // None, or one for each input.
+  std::string message;                // It may hold the name of a variable.
+
+  // The registers that are cleared after it.
+  std::vector<Register> dead;
+  std::vector<Register> dead_after_jump;
+
+  bool is_loop_head = false;
+  bool may_read_long_list = false;
+  bool changes_shared = false;  // If inputs[0] is a list or a dict, it may have another name.
+
+  bool jumps() const { return opcode >= Opcode::kJump && opcode <= Opcode::kJumpUnless; }
+  bool continues() const {
+    return opcode != Opcode::kJump && opcode != Opcode::kFail && opcode != Opcode::kReturn;
+  }
+};
+
+struct Program {
+  // A script that this one calls on some worker.
+  struct Target {
+    std::shared_ptr<const ScriptSource> source;  // Null for this one itself.
+    ScriptFunction* function = nullptr;          // Filled in by whoever defines them.
+  };
+
+  // A method's begins with what it reads of `self`: "self.weight", "self.config.eps".
+  Signature signature;
+  size_t attribute_count = 0;
+
+  std::vector<Instruction> code;
+  List constants;
+  size_t register_count = 0;  // The parameters come first.
+  std::vector<Register> unused_parameters;
+
+  std::vector<std::shared_ptr<const ScriptSource>> sources;  // Its own, and those inlined.
+  std::vector<Target> targets;
+  bool makes_futures = false;
+  bool fetches = false;  // The value of an RRef.
+};
+
+// All that it computes but for its targets, and no place or variable's name. Ready for
+// encode_value().
+Value to_value(const Program& program);
+
+}  // namespace farcall::detail::jit

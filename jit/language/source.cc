@@ -1,0 +1,65 @@
+#include "farcall/jit/language/source.h"
+
+#include "farcall/core/error.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+constexpr size_t kFieldCount = 7;
+constexpr size_t kMaxScripts = 1000;  // Which bounds every recursion over them.
+
+template <class T>
+Dict to_dict(const ScriptSource::ByName<T>& entries) {
+  return {entries.begin(), entries.end()};
+}
+
+// Each script comes after those that it names, and refers to them by position.
+size_t append(const ScriptSource& source, List& table,
+              std::map<const ScriptSource*, size_t>& positions) {
+  if (const auto found = positions.find(&source); found != positions.end()) return found->second;
+  Dict scripts;
+  for (const auto& [name, script] : source.scripts) {
+    scripts.emplace_back(name, append(*script, table, positions));
+  }
+  table.emplace_back(List{source.text, source.file, source.first_line, to_dict(source.globals),
+                          to_dict(source.names), std::move(scripts), to_dict(source.defaults)});
+  return positions[&source] = table.size() - 1;
+}
+
+[[noreturn]] void throw_malformed() {
+  throw Error(ErrorKind::kScript,
+              "a script's source is malformed, or names over 1000 other scripts");
+}
+
+}  // namespace
+
+Value source_to_value(const ScriptSource& source) {
+  List table;
+  std::map<const ScriptSource*, size_t> positions;
+  append(source, table, positions);
+  return table;
+}
+
+ScriptSource source_from_value(const Value& value) {
+  if (value.items().empty() || value.items().size() > kMaxScripts) throw_malformed();
+  std::vector<std::shared_ptr<const ScriptSource>> table;
+  for (const Value& entry : value.items()) {
+    const List& fields = entry.items();
+    if (fields.size() != kFieldCount) throw_malformed();
+    ScriptSource source{fields[0].as_string(), fields[1].as_string(),
+                        static_cast<int>(fields[2].as_int())};
+    for (const auto& [key, item] : fields[3].as_dict()) source.globals[key.as_string()] = item;
+    for (const auto& [key, item] : fields[4].as_dict()) {
+      source.names[key.as_string()] = item.as_string();
+    }
+    for (const auto& [key, item] : fields[5].as_dict()) {
+      if (item.as_int() < 0 || item.as_int() >= std::ssize(table)) throw_malformed();
+      source.scripts[key.as_string()] = table[item.as_int()];
+    }
+    for (const auto& [key, item] : fields[6].as_dict()) source.defaults[key.as_string()] = item;
+    table.push_back(std::make_shared<const ScriptSource>(std::move(source)));
+  }
+  return *table.back();
+}
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,176 @@
+#include "farcall/jit/language/values.h"
+
+#include <array>
+#include <cmath>
+
+#include "farcall/jit/ops/indexing.h"
+#include "farcall/jit/ops/operators.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+using Kind = Value::Kind;
+
+constexpr int kMaxDepth = 64;
+// `t = t, t` doubles what a walk has to visit, and takes no memory.
+constexpr size_t kMaxNestedItems = size_t{1} << 24;
+
+void walk(const Value& value, int depth, size_t& visited) {
+  if (depth > kMaxDepth || ++visited > kMaxNestedItems) {
+    reject("tuples, lists and dicts may nest {} deep and hold {} items. Use a tensor.", kMaxDepth,
+           kMaxNestedItems);
+  }
+  if (value.kind() == Kind::kList || value.kind() == Kind::kTuple) {
+    for (const Value& item : value.items()) walk(item, depth + 1, visited);
+  } else if (value.kind() == Kind::kDict) {
+    for (const auto& entry : value.as_dict()) walk(entry.second, depth + 1, visited);
+  }
+}
+
+bool have_equal_entries(Backend& backend, const Dict& a, const Dict& b) {
+  return a.size() == b.size() && std::ranges::all_of(a, [&](const auto& entry) {
+           const Value* other = find_entry(b, entry.first);
+           return other != nullptr && are_equal(backend, entry.second, *other);
+         });
+}
+
+}  // namespace
+
+Value FutureObject::portable() const {
+  reject("a future cannot leave its script. Pass on what its wait() returns.");
+}
+
+Kind kind_of(const Value& value) {
+  if (value.kind() != Kind::kForeign) return value.kind();
+  if (const TracedNumber* traced = TracedNumber::of(value)) return traced->example().kind();
+  return LongList::of(value) != nullptr ? Kind::kList : Kind::kForeign;
+}
+
+std::string_view type_name(const Value& value) {
+  return FutureObject::of(value) != nullptr ? "future" : to_string(kind_of(value));
+}
+
+bool is_number(const Value& value) {
+  const Kind kind = kind_of(value);
+  return kind == Kind::kBool || kind == Kind::kInt || kind == Kind::kFloat;
+}
+
+bool is_sequence(const Value& value) {
+  const Kind kind = kind_of(value);
+  return kind == Kind::kList || kind == Kind::kTuple;
+}
+
+const List& items_of(const Value& sequence) {
+  if (const LongList* list = LongList::of(sequence)) return list->items;
+  if (!is_sequence(sequence)) reject("expected a tuple or a list, but got {}", type_name(sequence));
+  return sequence.items();
+}
+
+Value sequence_like(const Value& model, List items) {
+  return model.kind() == Kind::kTuple ? Value(Tuple{std::move(items)}) : Value(std::move(items));
+}
+
+int64_t length_of(const Value& value) {
+  if (is_sequence(value)) return std::ssize(items_of(value));
+  if (value.kind() == Kind::kDict) return std::ssize(value.as_dict());
+  if (is_tensor(value) && value.as_tensor().rank() > 0) return value.as_tensor().sizes()[0];
+  reject("expected a tuple, a list, a dict or a tensor with dimensions, but got {}",
+         is_tensor(value) ? "a tensor with none" : type_name(value));
+}
+
+Value element_of(Backend& backend, const Value& value, int64_t index) {
+  const int64_t length = length_of(value);
+  if (index < -length || index >= length) {
+    reject("index {} is out of range for a {} of length {}", index, type_name(value), length);
+  }
+  if (index < 0) index += length;
+  if (value.kind() == Kind::kDict) return value.as_dict()[index].first;
+  if (!is_tensor(value)) return items_of(value)[index];
+  const Subscript row{.value = index};
+  return read_subscript(backend, value.as_tensor(), {&row, 1});
+}
+
+List elements_of(Backend& backend, const Value& value) {
+  if (is_sequence(value)) return items_of(value);
+  List elements;
+  for (int64_t i = 0; i < length_of(value); ++i) elements.push_back(element_of(backend, value, i));
+  return elements;
+}
+
+const Value* find_entry(const Dict& dict, const Value& key) {
+  if (key.kind() != Kind::kString) {
+    reject("in scripts the keys of a dict are strings, but got {}", type_name(key));
+  }
+  for (const auto& [name, item] : dict) {
+    if (name.kind() == Kind::kString && name.as_string() == key.as_string()) return &item;
+  }
+  return nullptr;
+}
+
+bool is_true(Backend& backend, const Value& value) {
+  if (value.kind() == Kind::kBool) return value.as_bool();
+  if (value.is_none()) return false;
+  if (value.kind() == Kind::kString) return !value.as_string().empty();
+  if (is_sequence(value) || value.kind() == Kind::kDict) return length_of(value) != 0;
+  const Value number = number_of(backend, value);
+  if (kind_of(number) == Kind::kBool) return backend.known(number).as_bool();
+  const auto nonzero = [](std::span<const Value> in) { return Value(to_double(in[0]) != 0); };
+  return backend.known(backend.derive(nonzero, {&number, 1})).as_bool();
+}
+
+bool are_equal(Backend& backend, const Value& a, const Value& b) {
+  if ((is_number(a) || is_tensor(a)) && (is_number(b) || is_tensor(b))) {
+    return is_true(backend, operate(backend, "eq", a, b));
+  }
+  if (a.is_none() || b.is_none()) return a.is_none() && b.is_none();
+  for (const Value* each : {&a, &b}) {
+    if (kind_of(*each) == Kind::kBytes || kind_of(*each) > Kind::kDict) {
+      reject("scripts cannot compare a {}", type_name(*each));
+    }
+  }
+  if (kind_of(a) != kind_of(b)) return false;
+  if (a.kind() == Kind::kString) return a.as_string() == b.as_string();
+  if (a.kind() == Kind::kDict) return have_equal_entries(backend, a.as_dict(), b.as_dict());
+  return std::ranges::equal(items_of(a), items_of(b), [&](const Value& x, const Value& y) {
+    return are_equal(backend, x, y);
+  });
+}
+
+int64_t known_int(Backend& backend, const Value& value) {
+  if (value.kind() == Kind::kInt) return value.as_int();
+  const Value number = is_tensor(value) ? number_of(backend, value) : value;
+  if (kind_of(number) != Kind::kInt && kind_of(number) != Kind::kBool) {
+    reject("expected an int, but got {}", type_name(number));
+  }
+  return to_int(backend.known(number));
+}
+
+Value number_of(Backend& backend, const Value& value) {
+  if (is_tensor(value)) return item_of(backend, value.as_tensor());
+  if (!is_number(value)) reject("expected a number, but got {}", type_name(value));
+  return value;
+}
+
+double to_double(const Value& number) {
+  return number.kind() == Kind::kBool ? static_cast<double>(number.as_bool()) : number.as_float();
+}
+
+int64_t to_int(const Value& number) {
+  if (number.kind() == Kind::kBool) return static_cast<int64_t>(number.as_bool());
+  if (number.kind() == Kind::kInt) return number.as_int();
+  const double real = number.as_float();
+  if (std::isnan(real) || real < -0x1p63 || real >= 0x1p63) reject("{} does not fit an int", real);
+  return static_cast<int64_t>(real);
+}
+
+Value operate(Backend& backend, std::string_view name, const Value& a, const Value& b) {
+  const std::array<CallArgument, 2> operands{{{{}, &a}, {{}, &b}}};
+  return call_operator(backend, *find_operator(name), Usage::kPython, operands);
+}
+
+void check_nesting(const Value& item) {
+  size_t visited = 0;
+  walk(item, 1, visited);
+}
+
+}  // namespace farcall::detail::jit

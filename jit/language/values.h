@@ -1,0 +1,92 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include "farcall/core/future.h"
+#include "farcall/jit/ops/backend.h"
+
+// What values mean to a script, by Python's rules. A number may be traced. All of it throws
+// kInvalidArgument for a value of the wrong kind.
+namespace farcall::detail::jit {
+
+template <class... Args>
+[[noreturn]] void reject(fmt::format_string<Args...> format, Args&&... args) {
+  throw Error(ErrorKind::kInvalidArgument, fmt::format(format, std::forward<Args>(args)...));
+}
+
+// What a variable holds before it is assigned. No Python string equals it, since it is not UTF-8.
+inline constexpr std::string_view kUnassigned = "\xff";
+
+// A value that exists only while a script runs.
+class ScriptObject : public ForeignObject {
+ public:
+  const std::vector<Tensor>& device_tensors() const override { return no_tensors_; }
+
+ protected:
+  template <class T>
+  static const T* find(const Value& value) {
+    if (value.kind() != Value::Kind::kForeign) return nullptr;
+    return dynamic_cast<const T*>(value.as_foreign().get());
+  }
+
+ private:
+  const std::vector<Tensor> no_tensors_;
+};
+
+struct FutureObject final : ScriptObject {
+  explicit FutureObject(Future held) : future(std::move(held)) {}
+  static const FutureObject* of(const Value& value) { return find<FutureObject>(value); }
+  Value portable() const override;
+
+  const Future future;
+};
+
+// A list that is being changed, and is too long to copy each time. Only one register holds it: the
+// machine turns it into a plain list before anything else can.
+struct LongList final : ScriptObject {
+  explicit LongList(List held) : items(std::move(held)) {}
+  static const LongList* of(const Value& value) { return find<LongList>(value); }
+  Value portable() const override { return items; }
+
+  mutable List items;
+};
+
+// As kind(), but it sees through traced numbers and long lists.
+Value::Kind kind_of(const Value& value);
+std::string_view type_name(const Value& value);
+
+bool is_number(const Value& value);
+inline bool is_tensor(const Value& value) { return value.kind() == Value::Kind::kTensor; }
+bool is_sequence(const Value& value);  // A list or a tuple.
+
+// Of a list or a tuple.
+const List& items_of(const Value& sequence);
+Value sequence_like(const Value& model, List items);
+
+// What a `for` would go through: items, a dict's keys, or a tensor's rows.
+int64_t length_of(const Value& value);
+Value element_of(Backend& backend, const Value& value, int64_t index);
+List elements_of(Backend& backend, const Value& value);
+
+// Null if it is not there.
+const Value* find_entry(const Dict& dict, const Value& key);
+
+// These three decide something, and so tie a trace to their answers.
+bool is_true(Backend& backend, const Value& value);
+bool are_equal(Backend& backend, const Value& a, const Value& b);
+int64_t known_int(Backend& backend, const Value& value);
+
+// A number as it is, or the one element of a tensor.
+Value number_of(Backend& backend, const Value& value);
+
+// Of plain numbers, bools included.
+double to_double(const Value& number);
+int64_t to_int(const Value& number);
+
+// `a + b` and its like, for the operator of that name.
+Value operate(Backend& backend, std::string_view name, const Value& a, const Value& b);
+
+// Call it for what goes into a container. It bounds every recursion over values.
+void check_nesting(const Value& item);
+
+}  // namespace farcall::detail::jit

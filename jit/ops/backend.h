@@ -1,0 +1,113 @@
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "farcall/core/value.h"
+#include "farcall/jit/ops/formula.h"
+
+namespace farcall::detail::jit {
+
+// A tensor or a number. It is rounded to `rounded_to`, and then widened to the working type.
+struct Operand {
+  const Value* value = nullptr;
+  DType rounded_to = DType::kFloat32;
+};
+
+// In a trace, a number that may differ from call to call. Its kind does not.
+class TracedNumber final : public ForeignObject {
+ public:
+  TracedNumber(Value example, uint32_t id) : example_(std::move(example)), id_(id) {}
+
+  // Null unless `value` is one.
+  static const TracedNumber* of(const Value& value) {
+    if (value.kind() != Value::Kind::kForeign) return nullptr;
+    return dynamic_cast<const TracedNumber*>(value.as_foreign().get());
+  }
+
+  // Only the tracer may look at more of it than its kind. All others ask Backend::known().
+  const Value& example() const { return example_; }
+  uint32_t id() const { return id_; }
+
+  Value portable() const override { return example_; }
+  const std::vector<Tensor>& device_tensors() const override { return no_tensors_; }
+
+ private:
+  const Value example_;
+  const uint32_t id_;
+  const std::vector<Tensor> no_tensors_;
+};
+
+// From plain numbers to a plain number. It depends on nothing else, and may throw.
+using NumberFunction = std::function<Value(std::span<const Value> numbers)>;
+
+// The few primitives that every operator is written in. One backend runs them at once, and the
+// tracer records them, on tensors that have addresses but no memory. So an operator reads no element
+// and keeps no state, except after need_data().
+//
+// The caller has checked everything but the elements. The tensors of a call are on one device. `out`
+// is not empty, holds no element twice, and overlaps no other argument, except that map() and copy()
+// may read the very same view. Results are converted to the dtype of `out`.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Uninitialised. The strides are dense. It may be empty.
+  virtual Tensor allocate(const Dims& sizes, const Dims& strides, DType dtype, Device device) = 0;
+
+  // The operands broadcast to `out`. Throws kInvalidArgument after a fault.
+  virtual void map(const Tensor& out, const Formula& formula, std::span<const Operand> operands) = 0;
+
+  // From a tensor that broadcasts to `out`, or from a number. After need_data(), the tensor may be on
+  // another device.
+  virtual void copy(const Tensor& out, const Value& source) = 0;
+
+  // 0, 1, 2 and so on, into one dimension of int64.
+  virtual void count(const Tensor& out) = 0;
+
+  // `out` has the sizes of `input`, but 1 where that is reduced. `input` is not empty. Both have
+  // the same working type, which for a sum is not bool.
+  virtual void reduce(const Tensor& out, Reduction reduction, const Tensor& input) = 0;
+
+  // out[i, j, k] = source[i, index[i, j, k], k], for a `dim` of 1. `index` holds int32 or int64 and
+  // has the sizes of `out`. So has `source`, but in `dim`, where it is not empty. Either may have
+  // strides of 0. Throws kInvalidArgument for an index that is negative or too large.
+  virtual void gather(const Tensor& out, const Tensor& source, size_t dim, const Tensor& index) = 0;
+
+  // [..., m, k] by [..., k, n], with k above 0. All three have one dtype and the same leading sizes.
+  // `out` is contiguous, and the others may have any strides.
+  virtual void matmul(const Tensor& out, const Tensor& left, const Tensor& right) = 0;
+
+  // Call it before reading an element, and before any effect other than the above. It throws in a
+  // trace, which then ends before the current instruction.
+  virtual void need_data() {}
+
+  // The one element of a tensor, as a number. On a GPU it waits for the current stream. The default
+  // calls need_data(), and reads host memory.
+  virtual Value read(const Tensor& tensor);
+
+  // If not 0, an operator of several steps may take them on blocks of about this many elements, so
+  // that what it computes on the way stays in the cache, and on several threads at once.
+  virtual int64_t block_elements(Device /*device*/) const { return 0; }
+
+  // Says that an operator has changed elements of a tensor that it did not allocate.
+  virtual void wrote(const Tensor& /*target*/) {}
+
+  // `value`, with each TracedNumber in it, however deep, replaced by a plain number. The trace then
+  // holds for those numbers only.
+  virtual Value known(const Value& value) { return value; }
+
+  // function(numbers), where some may be traced, and the result then is too.
+  virtual Value derive(const NumberFunction& function, std::span<const Value> numbers) {
+    return function(numbers);
+  }
+};
+
+// Runs each primitive at once on the device of `out`: on a GPU, it enqueues it on the current
+// stream. Usable from any thread.
+Backend& eager_backend();
+
+// Where eager_backend() sends the work for GPUs. It must never be destroyed.
+void set_gpu_backend(Backend& backend);
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,63 @@
+#pragma once
+
+#include "farcall/jit/ops/backend.h"
+#include "farcall/jit/ops/shapes.h"
+
+namespace farcall::detail::jit {
+
+// What operators are written in: a backend's primitives, with the results allocated and the promises
+// to the backend kept. Each method throws kInvalidArgument if sizes or devices do not fit. It has no
+// state of its own.
+class Compute {
+ public:
+  explicit Compute(Backend& backend) : backend_(backend) {}
+
+  Backend& backend() const { return backend_; }
+
+  // Contiguous.
+  Tensor empty(const Dims& sizes, DType dtype, Device device) const;
+  Tensor full(const Dims& sizes, const Value& number, DType dtype, Device device) const;
+  Tensor count(int64_t length, Device device) const;
+
+  // With the dimensions in the same order in memory.
+  Tensor empty_like(const Tensor& model, DType dtype, Device device) const;
+  Tensor copied(const Tensor& tensor, DType dtype) const;
+
+  // These give the tensor itself, or a view, if that will do.
+  Tensor cast(const Tensor& tensor, DType dtype) const;
+  Tensor contiguous(const Tensor& tensor) const;
+  Tensor reshaped(const Tensor& tensor, const Dims& sizes) const;
+
+  // Into memory that the operator has allocated. The source may be on any device.
+  void copy(const Tensor& out, const Value& source) const;
+
+  Tensor map(const Formula& formula, std::span<const Operand> operands, DType result) const;
+
+  // By the name of a formula, in the working type of `dtype`. The result is of `dtype`, or bool.
+  Tensor map(std::string_view name, DType dtype, std::initializer_list<Value> operands) const;
+
+  // The same into memory that the operator has allocated, in the working type of that.
+  void map_into(const Tensor& out, std::string_view name, std::initializer_list<Value> operands) const;
+
+  // These two change a tensor of the caller's, whatever it shares with the operands.
+  void update(const Tensor& target, const Formula& formula, std::span<const Operand> operands) const;
+  void assign(const Tensor& target, const Value& source) const;
+
+  // The result keeps the axes, with sizes of 1. It has the working type of the input. Over no
+  // elements, a sum is 0 and the others throw.
+  Tensor reduce(Reduction reduction, const Tensor& input, Axes axes, DType dtype) const;
+  void reduce_into(const Tensor& out, Reduction reduction, const Tensor& input) const;
+
+  // As torch.gather, with sizes that are equal but in `dim`.
+  Tensor gather(const Tensor& source, size_t dim, const Tensor& index) const;
+
+  // The slices of `dim` that `index` names, with its dimensions in the place of that one.
+  Tensor take(const Tensor& source, size_t dim, const Tensor& index) const;
+
+ private:
+  Backend& backend_;
+};
+
+void require_same_device(Device a, Device b);
+
+}  // namespace farcall::detail::jit

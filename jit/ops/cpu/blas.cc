@@ -1,0 +1,135 @@
+#include "farcall/jit/ops/cpu/blas.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <climits>
+#include <string>
+#include <tuple>
+
+#include "farcall/core/log.h"
+
+namespace farcall::detail::jit::cpu {
+namespace {
+
+constexpr const char* kLibraryName = "libopenblas.so.0";
+
+// From the CBLAS standard.
+constexpr int kRowMajor = 101;
+constexpr int kAsItIs = 111;
+constexpr int kTransposed = 112;
+
+template <class T>
+struct Routines {
+  void (*gemm)(int order, int left_form, int right_form, int m, int n, int k, T alpha, const T* left,
+               int left_stride, const T* right, int right_stride, T beta, T* out, int out_stride);
+  void (*gemv)(int order, int form, int rows, int columns, T alpha, const T* matrix, int stride,
+               const T* vector, int vector_stride, T beta, T* out, int out_stride);
+};
+
+class OpenBlas {
+ public:
+  OpenBlas() {
+    library_ = dlopen(kLibraryName, RTLD_LAZY | RTLD_NOLOAD);
+    const bool was_loaded = library_ != nullptr;
+    if (!was_loaded) library_ = dlopen(kLibraryName, RTLD_LAZY);
+    if (library_ == nullptr) {
+      log_warning(std::string("matrix products will be slow, as OpenBLAS did not load: ") +
+                  dlerror() + ". Install it; Debian's package is libopenblas0-pthread.");
+      return;
+    }
+    find(routines<float>().gemm, "cblas_sgemm");
+    find(routines<float>().gemv, "cblas_sgemv");
+    find(routines<double>().gemm, "cblas_dgemm");
+    find(routines<double>().gemv, "cblas_dgemv");
+    find(thread_count_, "openblas_get_num_threads");
+    if (!was_loaded) stop_its_threads();
+  }
+
+  template <class T>
+  Routines<T>& routines() {
+    return std::get<Routines<T>>(routines_);
+  }
+
+  bool is_single_threaded() const { return thread_count_ == nullptr || thread_count_() == 1; }
+
+ private:
+  template <class Function>
+  bool find(Function*& function, const char* name) const {
+    function = reinterpret_cast<Function*>(dlsym(library_, name));
+    return function != nullptr;
+  }
+
+  // They spin for a long while after each product, on the cores that the next operator needs.
+  void stop_its_threads() const {
+    void (*set_count)(int) = nullptr;
+    int (*shut_down)() = nullptr;
+    if (!find(set_count, "openblas_set_num_threads")) return;
+    set_count(1);
+    if (find(shut_down, "blas_thread_shutdown_")) shut_down();
+  }
+
+  void* library_ = nullptr;
+  std::tuple<Routines<float>, Routines<double>> routines_{};
+  int (*thread_count_)() = nullptr;
+};
+
+// OpenBLAS and the loader have fork handlers of their own, so a child keeps the parent's.
+OpenBlas& open_blas() {
+  static auto* const library = new OpenBlas;
+  return *library;
+}
+
+// A matrix as BLAS is told of it.
+template <class T>
+struct Stored {
+  explicit Stored(const Matrix<T>& matrix)
+      : form(matrix.is_row_major() ? kAsItIs : kTransposed),
+        rows(matrix.is_row_major() ? matrix : matrix.transposed()),
+        stride(rows.rows == 1 ? rows.columns : rows.row_stride) {}
+
+  bool fits() const { return std::max({rows.rows, rows.columns, stride}) <= INT_MAX; }
+
+  int form;
+  Matrix<T> rows;
+  int64_t stride;
+};
+
+template <class T>
+void multiply_by_column(const Routines<T>& routines, const Matrix<T>& out, const Matrix<T>& matrix,
+                        const Matrix<T>& column) {
+  const Stored<T> stored(matrix);
+  const auto stride = [](const Matrix<T>& vector) { return vector.rows == 1 ? 1 : vector.row_stride; };
+  // Some versions multiply what was there by 0, which keeps a NaN.
+  for (int64_t i = 0; i < out.rows; ++i) out.data[i * out.row_stride] = 0;
+  routines.gemv(kRowMajor, stored.form, stored.rows.rows, stored.rows.columns, 1, matrix.data,
+                stored.stride, column.data, stride(column), 1, out.data, stride(out));
+}
+
+}  // namespace
+
+bool blas_is_single_threaded() { return open_blas().is_single_threaded(); }
+
+template <class T>
+bool blas_multiply(const Matrix<T>& out, const Matrix<T>& left, const Matrix<T>& right) {
+  const Routines<T>& routines = open_blas().routines<T>();
+  const Stored<T> a(left);
+  const Stored<T> b(right);
+  const Stored<T> c(out);
+  if (routines.gemm == nullptr || routines.gemv == nullptr) return false;
+  if (!a.fits() || !b.fits() || !c.fits()) return false;
+  if (out.columns == 1) {
+    multiply_by_column(routines, out, left, right);
+  } else if (out.rows == 1) {
+    multiply_by_column(routines, out.transposed(), right.transposed(), left.transposed());
+  } else {
+    routines.gemm(kRowMajor, a.form, b.form, out.rows, out.columns, left.columns, 1, left.data,
+                  a.stride, right.data, b.stride, 0, out.data, c.stride);
+  }
+  return true;
+}
+
+template bool blas_multiply(const Matrix<float>&, const Matrix<float>&, const Matrix<float>&);
+template bool blas_multiply(const Matrix<double>&, const Matrix<double>&, const Matrix<double>&);
+
+}  // namespace farcall::detail::jit::cpu

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "farcall/jit/ops/compute.h"
+#include "farcall/jit/ops/formula_index.h"
+#include "farcall/jit/ops/operators.h"
+
+namespace farcall::detail::jit {
+
+// One use of an elementwise operator. It points to its operands.
+struct Application {
+  const Elementwise* form = nullptr;
+  Usage usage = Usage::kTorch;
+  bool in_place = false;  // Into the first operand.
+  std::array<const Value*, kMaxOperands> operands{};
+  size_t count = 0;
+  size_t coefficients = 0;  // The last few, such as `alpha`, which have no say in the result's type.
+
+  void add(const Value& operand) { operands[count++] = &operand; }
+};
+
+// With torch's broadcasting and type promotion. Throws kInvalidArgument if the operands do not fit.
+Value apply(const Compute& compute, const Application& application);
+
+// As Python would, where all operands are numbers.
+Value apply_to_numbers(Backend& backend, const Application& application);
+
+}  // namespace farcall::detail::jit

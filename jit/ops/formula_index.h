@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+
+#include "farcall/jit/ops/elementwise_entry.h"
+
+// The table of elementwise operators, with the loops that suit this processor. It lives as long as
+// the process, and any thread may read it.
+namespace farcall::detail::jit {
+
+// One form of an elementwise operator.
+struct Elementwise {
+  std::string name;  // The operator's, with "_form2" and so on after that of a later form.
+  std::string_view schema;
+  TypeRule rule;
+  std::span<const Formula> formulas;
+
+  // Null if it is not defined for that working type.
+  const Formula* formula(DType working) const;
+};
+
+std::span<const Elementwise> elementwise_forms();
+
+// It must be in the table.
+const Elementwise& elementwise(std::string_view name);
+
+}  // namespace farcall::detail::jit

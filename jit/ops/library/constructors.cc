@@ -1,0 +1,138 @@
+#include <cmath>
+
+#include "farcall/jit/ops/library/library.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+enum class Fill : uint8_t { kNothing, kZeros, kOnes, kGiven };
+
+// A longer list is not worth a step of a kernel for each number.
+constexpr size_t kMaxTracedElements = 16;
+
+template <Fill kFill>
+Value filled(const Call& call, const Tensor& out) {
+  if (kFill == Fill::kGiven) call.compute().copy(out, call.number("fill_value"));
+  if (kFill == Fill::kZeros || kFill == Fill::kOnes) call.compute().copy(out, kFill == Fill::kOnes);
+  return out;
+}
+
+Tensor empty_as_asked(const Call& call, const Dims& sizes, DType dtype, Device device) {
+  return call.compute().empty(sizes, call.dtype("dtype", dtype), call.device("device", device));
+}
+
+template <Fill kFill>
+Value of_sizes(const Call& call) {
+  const Type type = kFill == Fill::kGiven ? type_of(call.number("fill_value")) : type_of(0.0);
+  return filled<kFill>(call, empty_as_asked(call, call.integers("size"), promote({&type, 1}), Device::cpu()));
+}
+
+template <Fill kFill>
+Value beside(const Call& call) {
+  const Tensor& model = call.tensor("input");
+  return filled<kFill>(call, empty_as_asked(call, call.integers("size"), model.dtype(), model.device()));
+}
+
+template <Fill kFill>
+Value like(const Call& call) {
+  const Tensor& model = call.tensor("input");
+  return filled<kFill>(call, call.compute().empty_like(model, call.dtype("dtype", model.dtype()),
+                                                       call.device("device", model.device())));
+}
+
+Value range_length(std::span<const Value> range) {
+  const double start = range[0].as_float();
+  const double end = range[1].as_float();
+  const double step = range[2].as_float();
+  const double length = std::ceil((end - start) / step);
+  if (std::isnan(length) || (end - start) / step < 0 || length >= 0x1p62) {
+    refuse("cannot count from {} to {} in steps of {}", start, end, step);
+  }
+  const auto is_int = [](const Value& number) { return number.kind() == Value::Kind::kInt; };
+  if (!std::all_of(range.begin(), range.end(), is_int)) return static_cast<int64_t>(length);
+  // Floats cannot tell large ints apart.
+  const __int128 span = __int128{range[1].as_int()} - range[0].as_int();
+  const int64_t stride = range[2].as_int();
+  return static_cast<int64_t>(span / stride + (span % stride != 0 ? 1 : 0));
+}
+
+Value arange(const Call& call) {
+  const bool from_zero = !call.has("start") || !call.has("end");
+  const std::array<Value, 3> range{from_zero ? 0 : call.number("start"),
+                                   call.number(call.has("end") ? "end" : "start"),
+                                   call.has("step") ? call.number("step") : 1};
+  const std::array types{type_of(range[0]), type_of(range[1]), type_of(range[2])};
+  const DType natural = promote(types);
+  const DType dtype = call.dtype("dtype", natural);
+  if (dtype == DType::kBool) refuse("it is not defined for bool");
+
+  const Compute& compute = call.compute();
+  const int64_t length = call.backend().known(call.backend().derive(range_length, range)).as_int();
+  const Tensor places = compute.count(length, call.device("device", Device::cpu()));
+  if (from_zero && !call.has("step")) return compute.cast(places, dtype);
+  const DType exact = is_real(natural) ? DType::kFloat64 : DType::kInt64;
+  return compute.cast(compute.map("_add_product", exact, {range[0], places, range[2]}), dtype);
+}
+
+void collect_numbers(const Value& data, const Dims& sizes, size_t dim, std::vector<const Value*>& numbers) {
+  if (dim == sizes.size() && type_of(data).kind == Type::Kind::kNumber) return numbers.push_back(&data);
+  if (dim == sizes.size() || !is_sequence(data) || std::ssize(data.items()) != sizes[dim]) {
+    refuse("'data' must be a number, or nested lists of numbers with equal lengths, but holds a {} "
+           "that does not fit the sizes {}", kind_name(data), to_string(sizes));
+  }
+  for (const Value& item : data.items()) collect_numbers(item, sizes, dim + 1, numbers);
+}
+
+Tensor from_numbers(const Call& call, std::optional<DType> dtype, Device device) {
+  Dims sizes;
+  for (const Value* first = &call["data"]; is_sequence(*first) && sizes.size() <= kMaxRank;) {
+    sizes.push_back(std::ssize(first->items()));
+    if (first->items().empty()) break;
+    first = &first->items().front();
+  }
+  std::vector<const Value*> numbers;
+  collect_numbers(call["data"], sizes, 0, numbers);
+  std::vector<Type> types;
+  types.reserve(numbers.size());
+  for (const Value* number : numbers) types.push_back(type_of(*number));
+  dtype = call.dtype("dtype", dtype.value_or(types.empty() ? DType::kFloat32 : promote(types)));
+  device = call.device("device", device);
+
+  const Compute& compute = call.compute();
+  const bool is_long = numbers.size() > kMaxTracedElements;
+  if (is_long) call.backend().need_data();
+  const Tensor out = compute.empty(sizes, *dtype, is_long ? Device::cpu() : device);
+  for (size_t i = 0; i < numbers.size(); ++i) compute.copy(restrided(out, {}, {}, i), *numbers[i]);
+  return out.device() == device ? out : compute.full(sizes, out, *dtype, device);
+}
+
+Value tensor(const Call& call) { return from_numbers(call, std::nullopt, Device::cpu()); }
+
+Value new_tensor(const Call& call) {
+  return from_numbers(call, call.tensor("input").dtype(), call.tensor("input").device());
+}
+
+}  // namespace
+
+Composites constructors() {
+  using enum Fill;
+  return {
+      {"empty(*size, dtype=None, device=None)", of_sizes<kNothing>},
+      {"zeros(*size, dtype=None, device=None)", of_sizes<kZeros>},
+      {"ones(*size, dtype=None, device=None)", of_sizes<kOnes>},
+      {"full(size, fill_value, *, dtype=None, device=None)", of_sizes<kGiven>},
+      {"empty_like(input, *, dtype=None, device=None)", like<kNothing>},
+      {"zeros_like(input, *, dtype=None, device=None)", like<kZeros>},
+      {"ones_like(input, *, dtype=None, device=None)", like<kOnes>},
+      {"full_like(input, fill_value, *, dtype=None, device=None)", like<kGiven>},
+      {"new_empty(input, *size, dtype=None, device=None)", beside<kNothing>},
+      {"new_zeros(input, *size, dtype=None, device=None)", beside<kZeros>},
+      {"new_ones(input, *size, dtype=None, device=None)", beside<kOnes>},
+      {"new_full(input, size, fill_value, *, dtype=None, device=None)", beside<kGiven>},
+      {"arange(start=None, end=None, step=None, *, dtype=None, device=None)", arange},
+      {"tensor(data, *, dtype=None, device=None)", tensor},
+      {"new_tensor(input, data, *, dtype=None, device=None)", new_tensor},
+  };
+}
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "farcall/jit/ops/call.h"
+#include "farcall/jit/ops/refusal.h"
+#include "farcall/jit/ops/type.h"
+#include "farcall/jit/ops/views.h"
+
+// The operators that are more than one formula. Each file here lists its own.
+namespace farcall::detail::jit {
+
+struct Composite {
+  std::string_view schema;
+  Value (*run)(const Call& call);
+  bool has_in_place_form = false;  // Which it gets by ending in Call::finish().
+};
+
+inline constexpr bool kAlsoInPlace = true;
+
+using Composites = std::vector<Composite>;
+
+Composites arithmetic_operators();
+Composites constructors();
+Composites conversions();
+Composites joining_operators();
+Composites losses();
+Composites normalisations();
+Composites products();
+Composites queries();
+Composites reductions();
+Composites reshaping_operators();
+Composites slicing_operators();
+
+Composites attributes();
+
+}  // namespace farcall::detail::jit

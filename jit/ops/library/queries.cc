@@ -1,0 +1,70 @@
+// What a tensor says of itself.
+
+#include "farcall/jit/ops/library/library.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+// Of any dtype.
+const Tensor& input(const Call& call) {
+  const Value& value = call["input"];
+  return value.kind() == Value::Kind::kTensor ? value.as_tensor() : call.tensor("input");
+}
+
+Value as_tuple(const Dims& dims) { return Tuple{List(dims.begin(), dims.end())}; }
+
+Value one_or_all(const Call& call, const Dims& dims) {
+  if (!call.has("dim")) return as_tuple(dims);
+  if (dims.empty()) refuse("the tensor has no dimensions");
+  return dims[call.dim("dim", dims.size())];
+}
+
+Value rank(const Call& call) { return input(call).rank(); }
+
+// A tensor of its own, which is how those who track gradients tell it from the input.
+Value detach(const Call& call) {
+  const Tensor& tensor = input(call);
+  return restrided(tensor, tensor.sizes(), tensor.strides());
+}
+
+Value reversed_dimensions(const Call& call) {
+  Dims order;
+  for (size_t dim = input(call).rank(); dim-- > 0;) order.push_back(dim);
+  return permuted(input(call), order);
+}
+
+Value transposed_matrices(const Call& call) {
+  const Tensor& tensor = input(call);
+  if (tensor.rank() < 2) refuse("it needs a matrix, but got the sizes {}", to_string(tensor.sizes()));
+  return transposed(tensor, tensor.rank() - 2, tensor.rank() - 1);
+}
+
+}  // namespace
+
+Composites queries() {
+  return {
+      {"size(input, dim=None)", [](const Call& call) { return one_or_all(call, input(call).sizes()); }},
+      {"stride(input, dim=None)", [](const Call& call) { return one_or_all(call, input(call).strides()); }},
+      {"dim(input)", rank},
+      {"numel(input)", [](const Call& call) { return Value(input(call).numel()); }},
+      {"is_contiguous(input)", [](const Call& call) { return Value(input(call).is_contiguous()); }},
+      {"is_floating_point(input)", [](const Call& call) { return Value(is_real(input(call).dtype())); }},
+      {"item(input)", [](const Call& call) { return item_of(call.backend(), input(call)); }},
+      {"detach(input)", detach},
+  };
+}
+
+Composites attributes() {
+  return {
+      {"shape(input)", [](const Call& call) { return as_tuple(input(call).sizes()); }},
+      {"ndim(input)", rank},
+      {"dtype(input)", [](const Call& call) { return Value(to_string(input(call).dtype())); }},
+      {"device(input)", [](const Call& call) { return Value(to_string(input(call).device())); }},
+      {"is_cuda(input)", [](const Call& call) { return Value(!input(call).device().is_cpu()); }},
+      {"T(input)", reversed_dimensions},
+      {"mT(input)", transposed_matrices},
+      {"data(input)", detach},
+  };
+}
+
+}  // namespace farcall::detail::jit

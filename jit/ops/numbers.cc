@@ -1,0 +1,70 @@
+// Python's arithmetic on numbers, by the formulas that tensors use.
+
+#include <cmath>
+
+#include "farcall/jit/ops/convert.h"
+#include "farcall/jit/ops/elementwise.h"
+#include "farcall/jit/ops/refusal.h"
+#include "farcall/jit/ops/type.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+using Numbers = std::span<const Value>;
+
+double real_of(const Value& number) {
+  return number.kind() == Value::Kind::kBool ? number.as_bool() : number.as_float();
+}
+
+Value is_negative(Numbers numbers) { return real_of(numbers[0]) < 0; }
+
+// Bools count as ints, except under & | ^, and 2 ** -1 is a float.
+DType number_dtype(Backend& backend, const Elementwise& form, Numbers numbers) {
+  int highest = 0;
+  for (const Value& number : numbers) highest = std::max(highest, category(type_of(number).dtype));
+  if (highest == category(DType::kFloat64) || form.rule == TypeRule::kReal) return DType::kFloat64;
+  if (form.name == "_pow" && backend.known(backend.derive(is_negative, numbers.last(1))).as_bool()) {
+    return DType::kFloat64;
+  }
+  const bool stays_bool = highest == 0 && numbers.size() == 2 && form.name.starts_with("bitwise_") &&
+                          form.formula(DType::kBool) != nullptr;
+  return stays_bool ? DType::kBool : DType::kInt64;
+}
+
+// Where tensors give infinity, NaN or 0.
+void require_defined(std::string_view name, Numbers numbers) {
+  const bool divides = name == "div" || name == "floor_divide" || name == "remainder";
+  if ((divides && real_of(numbers[1]) == 0) ||
+      (name == "_pow" && real_of(numbers[0]) == 0 && real_of(numbers[1]) < 0)) {
+    refuse("divided a number by zero");
+  }
+  if (name.ends_with("_shift") && real_of(numbers[1]) < 0) refuse("the shift count is negative");
+}
+
+Value evaluate(const Elementwise& form, const Formula& formula, Numbers numbers) {
+  require_defined(form.name, numbers);
+  alignas(double) char slots[kMaxOperands + 1][sizeof(double)];
+  void* data[] = {slots[0], slots[1], slots[2], slots[3]};
+  for (size_t i = 0; i < numbers.size(); ++i) store_number(data[i], formula.dtype, numbers[i]);
+  if (formula.function(1, data) != 0) refuse("divided an integer by zero");
+  Value result = load_number(data[numbers.size()], formula.gives_bool ? DType::kBool : formula.dtype);
+  if (form.rule != TypeRule::kRounding || result.kind() != Value::Kind::kFloat) return result;
+  const double whole = result.as_float();
+  if (std::isnan(whole) || whole < -0x1p63 || whole >= 0x1p63) refuse("{} does not fit an int", whole);
+  return static_cast<int64_t>(whole);
+}
+
+}  // namespace
+
+Value apply_to_numbers(Backend& backend, const Application& application) {
+  std::array<Value, kMaxOperands> values;
+  for (size_t i = 0; i < application.count; ++i) values[i] = *application.operands[i];
+  const Numbers numbers(values.data(), application.count);
+  const Elementwise* form = application.form;
+  const DType dtype = number_dtype(backend, *form, numbers);
+  const Formula* formula = form->formula(dtype);
+  if (formula == nullptr) refuse("it is not defined for {}", is_real(dtype) ? "floats" : "ints");
+  return backend.derive([form, formula](Numbers plain) { return evaluate(*form, *formula, plain); }, numbers);
+}
+
+}  // namespace farcall::detail::jit

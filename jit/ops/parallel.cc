@@ -1,0 +1,189 @@
+#include "farcall/jit/ops/parallel.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <optional>
+#include <vector>
+
+#include "farcall/core/blocking.h"
+#include "farcall/core/environment.h"
+#include "farcall/core/log.h"
+#include "farcall/core/process.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+using Body = std::function<void(int64_t begin, int64_t end)>;
+
+constexpr int kMaxThreads = 256;
+constexpr int64_t kPiecesPerThread = 8;
+
+// Longer than the gap between two operators of a script, and about what a wake-up costs.
+constexpr std::chrono::microseconds kSpinTime{60};
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// A number that threads wait on: first by spinning, and then asleep.
+class alignas(64) Signal {
+ public:
+  uint32_t value() const { return value_; }
+
+  void raise() {
+    ++value_;
+    if (sleepers_ != 0) futex_wake(value_);
+  }
+
+  void wait_past(uint32_t seen) {
+    if (value_ != seen) return;
+    for (const Deadline end = Clock::now() + kSpinTime; Clock::now() < end;) {
+      for (int i = 0; i < 16; ++i, relax()) {
+        if (value_ != seen) return;
+      }
+    }
+    ++sleepers_;
+    while (value_ == seen) futex_wait(value_, seen, kNever);
+    --sleepers_;
+  }
+
+ private:
+  std::atomic<uint32_t> value_{0};
+  std::atomic<uint32_t> sleepers_{0};
+};
+
+// The pieces that are one thread's to begin with, so that it meets the same elements in operator
+// after operator and finds them in its cache. Others take from the far end.
+class alignas(64) Share {
+ public:
+  void assign(uint32_t begin, uint32_t end) { range_ = Range{begin, end}; }
+
+  std::optional<int64_t> claim(bool own) {
+    for (Range range = range_; range.begin < range.end;) {
+      const Range rest = own ? Range{range.begin + 1, range.end} : Range{range.begin, range.end - 1};
+      if (range_.compare_exchange_weak(range, rest)) return own ? range.begin : rest.end;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  struct alignas(8) Range {
+    uint32_t begin;
+    uint32_t end;
+  };
+  std::atomic<Range> range_{Range{0, 0}};
+};
+
+// Runs one loop at a time.
+class Pool {
+ public:
+  // False, having done nothing, if it is running another.
+  bool try_run(int64_t count, int64_t grain, const Body& body) {
+    if (busy_.load(std::memory_order_relaxed) || busy_.exchange(true)) return false;
+    body_ = &body;
+    count_ = count;
+    grain_ = grain;
+    grains_ = (count - 1) / grain + 1;
+    pieces_ = std::min(grains_, kPiecesPerThread * thread_count());
+    const int64_t threads = start_threads(std::min<int64_t>(pieces_, thread_count()));
+
+    const uint32_t finished = finished_.value();
+    unfinished_ = pieces_;
+    for (int64_t i = 0; i < threads; ++i) {
+      shares_[i].assign(i * pieces_ / threads, (i + 1) * pieces_ / threads);
+    }
+    begun_.raise();
+    work(0);
+    finished_.wait_past(finished);
+    busy_ = false;
+    return true;
+  }
+
+ private:
+  // Returns how many of them there are, the caller included.
+  int64_t start_threads(int64_t wanted) {
+    try {
+      for (; threads_ < wanted && !refused_; ++threads_) {
+        start_thread("farcall-compute", [this, place = threads_] { serve(place); });
+      }
+    } catch (const std::exception& error) {
+      refused_ = true;
+      log_warning(std::string("operators will use fewer threads: ") + error.what());
+    }
+    return std::min(wanted, threads_);
+  }
+
+  [[noreturn]] void serve(size_t place) {
+    while (true) {
+      const uint32_t seen = begun_.value();
+      work(place);
+      begun_.wait_past(seen);
+    }
+  }
+
+  void work(size_t place) {
+    int64_t done = 0;
+    for (size_t i = 0; i < shares_.size(); ++i) {
+      while (const auto piece = shares_[(place + i) % shares_.size()].claim(i == 0)) {
+        (*body_)(start_of(*piece), start_of(*piece + 1));
+        ++done;
+      }
+    }
+    if (done != 0 && unfinished_.fetch_sub(done) == done) finished_.raise();
+  }
+
+  int64_t start_of(int64_t piece) const {
+    if (piece == pieces_) return count_;
+    return (grains_ / pieces_ * piece + grains_ % pieces_ * piece / pieces_) * grain_;
+  }
+
+  std::atomic<bool> busy_{false};  // Whoever sets it may write the plain members.
+  int64_t threads_ = 1;
+  bool refused_ = false;
+
+  // Other threads read these only while they hold a piece, which keeps the loop from ending.
+  const Body* body_ = nullptr;
+  int64_t count_ = 0;
+  int64_t grain_ = 0;
+  int64_t grains_ = 0;
+  int64_t pieces_ = 0;
+
+  std::vector<Share> shares_{static_cast<size_t>(thread_count())};
+  alignas(64) std::atomic<int64_t> unfinished_{0};
+  Signal begun_;
+  Signal finished_;
+};
+
+int count_threads() {
+  const auto asked = std::strtol(environment_variable("OMP_NUM_THREADS").c_str(), nullptr, 10);
+  if (asked > 0) return std::min<int64_t>(asked, kMaxThreads);
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) != 0) return 1;
+  return std::clamp(CPU_COUNT(&cores), 1, kMaxThreads);
+}
+
+}  // namespace
+
+int thread_count() {
+  // Not a guarded static, whose guard a fork could leave held.
+  static constinit std::atomic<int> known{0};
+  int count = known.load(std::memory_order_relaxed);
+  if (count == 0) known.compare_exchange_strong(count, count_threads());
+  return known.load(std::memory_order_relaxed);
+}
+
+void parallel_for(int64_t count, int64_t grain, const Body& body) {
+  if (count <= 0) return;
+  grain = std::max<int64_t>(grain, 1);
+  if (count <= grain || thread_count() == 1 || !per_process<Pool>().try_run(count, grain, body)) {
+    body(0, count);
+  }
+}
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,175 @@
+#include "farcall/jit/ops/shapes.h"
+
+#include <numeric>
+#include <utility>
+
+#include "farcall/core/layout.h"
+#include "farcall/jit/ops/refusal.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+// The stride of a tensor in one of the dimensions that it broadcasts to.
+int64_t stride_in(const Tensor& tensor, size_t dim, const Dims& sizes) {
+  if (dim + tensor.rank() < sizes.size()) return 0;
+  const size_t own = dim + tensor.rank() - sizes.size();
+  return tensor.sizes()[own] == sizes[dim] ? tensor.strides()[own] : 0;
+}
+
+// Positive if `inner` belongs outside `outer` after all, and 0 if no operand has a say.
+int misorder(size_t inner, size_t outer, const Dims& sizes, std::span<const Tensor* const> operands) {
+  for (const Tensor* operand : operands) {
+    const int64_t a = std::abs(stride_in(*operand, inner, sizes));
+    const int64_t b = std::abs(stride_in(*operand, outer, sizes));
+    if (a == 0 || b == 0) continue;
+    if (a != b) return a > b ? 1 : -1;
+    if (sizes[inner] > sizes[outer]) return 1;
+  }
+  return 0;
+}
+
+struct Extent {
+  uintptr_t begin;
+  uintptr_t end;
+};
+
+Extent extent_of(const Tensor& tensor) {
+  const auto bytes = static_cast<int64_t>(element_bytes(tensor.dtype()));
+  const auto first = reinterpret_cast<uintptr_t>(tensor.data());
+  Extent extent{first, first + bytes};
+  for (size_t dim = 0; dim < tensor.rank(); ++dim) {
+    const int64_t reach = (tensor.sizes()[dim] - 1) * tensor.strides()[dim] * bytes;
+    (reach < 0 ? extent.begin : extent.end) += reach;
+  }
+  return extent;
+}
+
+}  // namespace
+
+Axes axes_between(size_t begin, size_t end) { return (~Axes() << begin) & ~(~Axes() << end); }
+
+int64_t product(const Dims& sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
+}
+
+int64_t product(const Dims& sizes, Axes axes) { return product(without(sizes, ~axes)); }
+
+int64_t checked_sum(int64_t a, int64_t b) {
+  int64_t sum = 0;
+  if (__builtin_add_overflow(a, b, &sum)) refuse("no tensor can have a size of {} + {}", a, b);
+  return sum;
+}
+
+int64_t checked_product(int64_t a, int64_t b) {
+  int64_t result = 0;
+  if (__builtin_mul_overflow(a, b, &result)) refuse("no tensor can have a size of {} * {}", a, b);
+  return result;
+}
+
+Dims spliced(const Dims& dims, size_t place, size_t count, const Dims& replacement) {
+  Dims result(std::span(dims.data(), place));
+  for (const int64_t value : replacement) result.push_back(value);
+  for (size_t i = place + count; i < dims.size(); ++i) result.push_back(dims[i]);
+  return result;
+}
+
+Dims with_ones(Dims sizes, Axes axes) {
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (axes[dim]) sizes[dim] = 1;
+  }
+  return sizes;
+}
+
+Dims without(const Dims& dims, Axes axes) {
+  Dims rest;
+  for (size_t dim = 0; dim < dims.size(); ++dim) {
+    if (!axes[dim]) rest.push_back(dims[dim]);
+  }
+  return rest;
+}
+
+size_t checked_dim(int64_t dim, size_t rank) {
+  const auto count = std::max<int64_t>(rank, 1);
+  if (dim < -count || dim >= count) {
+    refuse("dimension {} is out of range. Use one from {} to {}.", dim, -count, count - 1);
+  }
+  return dim < 0 ? dim + count : dim;
+}
+
+int64_t checked_index(int64_t index, int64_t size) {
+  if (index < -size || index >= size) refuse("index {} is out of range for a size of {}", index, size);
+  return index < 0 ? index + size : index;
+}
+
+bool broadcasts_to(const Dims& sizes, const Dims& target) {
+  return sizes.size() <= target.size() &&
+         std::equal(sizes.begin(), sizes.end(), target.end() - sizes.size(),
+                    [](int64_t size, int64_t wanted) { return size == wanted || size == 1; });
+}
+
+void broadcast_into(Dims& sizes, const Dims& other) {
+  if (broadcasts_to(other, sizes)) return;
+  const bool longer = other.size() > sizes.size();
+  Dims both = longer ? other : sizes;
+  const Dims& shorter = longer ? sizes : other;
+  for (size_t i = 0; i < shorter.size(); ++i) {
+    int64_t& size = both[both.size() - shorter.size() + i];
+    if (size == 1) size = shorter[i];
+    if (size == shorter[i] || shorter[i] == 1) continue;
+    refuse("cannot broadcast the sizes {} and {}. Counted from the last, each pair must be equal or "
+           "hold a 1.", to_string(sizes), to_string(other));
+  }
+  sizes = std::move(both);
+}
+
+Dims result_strides(const Dims& sizes, std::span<const Tensor* const> operands) {
+  const auto is_contiguous = [](const Tensor* operand) { return operand->is_contiguous(); };
+  if (std::all_of(operands.begin(), operands.end(), is_contiguous)) return contiguous_strides(sizes);
+
+  Dims order = sizes;  // The innermost first.
+  for (size_t i = 0; i < order.size(); ++i) {
+    order[i] = order.size() - 1 - i;
+    for (size_t moving = i, j = i; j-- > 0;) {
+      const int verdict = misorder(order[j], order[moving], sizes, operands);
+      if (verdict < 0) break;
+      if (verdict > 0) std::swap(order[j], order[std::exchange(moving, j)]);
+    }
+  }
+  Dims strides = sizes;
+  int64_t stride = 1;
+  for (const int64_t dim : order) {
+    strides[dim] = stride;
+    stride *= std::max<int64_t>(sizes[dim], 1);
+  }
+  return strides;
+}
+
+// None does if each dimension steps over all that those with smaller strides cover.
+bool may_repeat_elements(const Tensor& tensor) {
+  if (tensor.is_contiguous()) return false;
+  for (size_t dim = 0; dim < tensor.rank(); ++dim) {
+    const int64_t stride = std::abs(tensor.strides()[dim]);
+    int64_t covered = 0;
+    for (size_t other = 0; other < tensor.rank(); ++other) {
+      const int64_t smaller = std::abs(tensor.strides()[other]);
+      if (other != dim && smaller <= stride) covered += (tensor.sizes()[other] - 1) * smaller;
+    }
+    if (tensor.sizes()[dim] > 1 && stride <= covered) return true;
+  }
+  return false;
+}
+
+bool may_overlap_in_part(const Tensor& target, const Tensor& source) {
+  if (target.device() != source.device()) return false;
+  const Extent a = extent_of(target);
+  const Extent b = extent_of(source);
+  if (a.end <= b.begin || b.end <= a.begin) return false;
+  if (target.data() != source.data() || target.dtype() != source.dtype()) return true;
+  const Dims& sizes = target.sizes();
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] > 1 && stride_in(source, dim, sizes) != target.strides()[dim]) return true;
+  }
+  return false;
+}
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <bitset>
+
+#include "farcall/core/tensor.h"
+
+// Arithmetic on sizes and strides. What throws, throws kInvalidArgument.
+namespace farcall::detail::jit {
+
+// Some of a tensor's dimensions.
+using Axes = std::bitset<kMaxRank>;
+
+Axes axes_between(size_t begin, size_t end);
+
+// Of sizes that a tensor can have.
+int64_t product(const Dims& sizes);
+int64_t product(const Dims& sizes, Axes axes);
+
+// These throw on overflow.
+int64_t checked_sum(int64_t a, int64_t b);
+int64_t checked_product(int64_t a, int64_t b);
+
+// With `count` of them, from `place` on, replaced.
+Dims spliced(const Dims& dims, size_t place, size_t count, const Dims& replacement);
+Dims with_ones(Dims sizes, Axes axes);
+Dims without(const Dims& dims, Axes axes);
+
+// These count negative numbers from the end, and throw if out of range. As in torch, a tensor with
+// no dimensions takes 0 and -1.
+size_t checked_dim(int64_t dim, size_t rank);
+int64_t checked_index(int64_t index, int64_t size);
+
+bool broadcasts_to(const Dims& sizes, const Dims& target);
+
+// Widens `sizes` to cover `other` too, or throws.
+void broadcast_into(Dims& sizes, const Dims& other);
+
+// Dense strides for an elementwise result. As in torch, the first operand that has a say on the
+// order of two dimensions in memory decides it.
+Dims result_strides(const Dims& sizes, std::span<const Tensor* const> operands);
+
+// Whether two places in the tensor may be one element.
+bool may_repeat_elements(const Tensor& tensor);
+
+// Whether writing an element of `target` may change what `source`, which broadcasts to it, holds for
+// another.
+bool may_overlap_in_part(const Tensor& target, const Tensor& source);
+
+}  // namespace farcall::detail::jit

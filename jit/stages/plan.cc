@@ -1,0 +1,93 @@
+#include "farcall/jit/stages/plan.h"
+
+#include <algorithm>
+#include <array>
+#include <memory_resource>
+
+#include "farcall/core/storage.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+// Keeps a call's small lists off the heap.
+class Arena : public std::pmr::monotonic_buffer_resource {
+ public:
+  Arena() : monotonic_buffer_resource(bytes_.data(), bytes_.size()) {}
+
+ private:
+  alignas(std::max_align_t) std::array<char, 2048> bytes_;
+};
+
+bool launch(const Task& task, const Executable& executable, std::span<const Memory> memories,
+            const List& numbers) {
+  const Arguments& arguments = task.arguments;
+  Arena arena;
+  std::pmr::vector<void*> pointers(&arena);
+  pointers.reserve(arguments.pointers.size());
+  for (const auto& [buffer, offset_bytes] : arguments.pointers)
+    pointers.push_back(memories[buffer].origin + offset_bytes);
+  std::pmr::vector<int64_t> parameters(arguments.parameters.begin(), arguments.parameters.end(),
+                                       &arena);
+  for (const auto& [parameter, number] : arguments.numbers)
+    parameters[parameter] = number_bits(numbers[number]);
+  return executable.module->run(executable.routines[task.kernel],
+                                {pointers, parameters, task.rows});
+}
+
+}  // namespace
+
+Plan::Plan(Traced traced, uint32_t place, Variants& variants)
+    : segment_(std::move(traced.segment)) {
+  Trace& trace = traced.trace;
+  if (trace.statements.empty()) return;
+  const Device device = trace.buffers[trace.statements[0].out().buffer].device;
+  Fusion fusion = fuse(std::move(trace), platform_for(device).limits(device));
+  has_kernels_ = !fusion.kernels.empty();
+  if (!has_kernels_) return;
+  const Variants::Match match = variants.serve(fusion, place, device);
+  variant_ = match.variant;
+  if (variant_ == nullptr) return;
+
+  buffers_ = std::move(fusion.buffers);
+  tasks_ = std::move(fusion.tasks);
+  for (size_t index = 0; index < tasks_.size(); ++index) {
+    Task& task = tasks_[index];
+    for (const BufferId buffer : task.buffers()) {
+      if (buffers_[buffer].role == Buffer::Role::kInput) inputs_.push_back(buffer);
+    }
+    if (task.matmul) continue;
+    task.kernel = match.kernels[task.kernel];
+    for (const auto& phase : fusion.groups[index].phases) elements_ += phase[0].elements();
+  }
+  std::ranges::sort(inputs_);
+  inputs_.erase(std::unique(inputs_.begin(), inputs_.end()), inputs_.end());
+}
+
+std::optional<List> Plan::run(const Executable& executable, std::span<const Value* const> leaves,
+                              const List& numbers) const {
+  Arena arena;
+  std::pmr::vector<Memory> memories(buffers_.size(), &arena);
+  for (const BufferId id : inputs_) {
+    const TensorImpl& tensor = leaves[buffers_[id].leaf]->as_tensor().impl();
+    memories[id] = {tensor.storage, static_cast<char*>(tensor.data), tensor.device};
+    if (!tensor.device.is_cpu()) tensor.storage->mark_used_on(current_stream(tensor.device));
+  }
+  for (const size_t leaf : segment_.written_leaves)
+    leaves[leaf]->as_tensor().impl().storage->note_written();
+
+  for (const Task& task : tasks_) {
+    for (const BufferId id : task.to_allocate) {
+      const Buffer& buffer = buffers_[id];
+      memories[id] = allocate_memory({0, buffer.elements - 1}, buffer.dtype, buffer.device);
+    }
+    if (task.matmul) {
+      perform(*task.matmul, memories);
+    } else if (!launch(task, executable, memories, numbers)) {
+      return std::nullopt;
+    }
+    for (const BufferId id : task.to_free) memories[id] = {};
+  }
+  return segment_.outcome.make(leaves, numbers, memories);
+}
+
+}  // namespace farcall::detail::jit

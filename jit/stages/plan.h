@@ -1,0 +1,35 @@
+#pragma once
+
+#include "farcall/jit/fusion/tracer.h"
+#include "farcall/jit/stages/variants.h"
+
+namespace farcall::detail::jit {
+
+// A segment at one set of sizes, with all that it takes to run it worked out. Usable from any
+// thread.
+class Plan {
+ public:
+  // Fuses the trace, and finds or adds the variant that serves it.
+  Plan(Traced traced, uint32_t place, Variants& variants);
+
+  const Segment& segment() const { return segment_; }
+  bool has_kernels() const { return has_kernels_; }
+  const Variant* variant() const { return variant_; }  // Null if it is always interpreted.
+  int64_t elements() const { return elements_; }
+
+  // Takes a stage of its variant, and leaves and numbers that the segment holds for. Returns the
+  // registers at its end, or nothing, having changed nothing, after a fault.
+  std::optional<List> run(const Executable& executable, std::span<const Value* const> leaves,
+                          const List& numbers) const;
+
+ private:
+  Segment segment_;
+  bool has_kernels_ = false;
+  const Variant* variant_ = nullptr;
+  int64_t elements_ = 0;
+  std::vector<Buffer> buffers_;
+  std::vector<BufferId> inputs_;  // Those that tasks use.
+  std::vector<Task> tasks_;       // Their kernels are counted as in the variant.
+};
+
+}  // namespace farcall::detail::jit

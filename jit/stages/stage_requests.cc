@@ -1,0 +1,95 @@
+#include "farcall/jit/stages/stage_requests.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "farcall/core/device_backend.h"
+#include "farcall/jit/codegen/compile_job.h"
+#include "farcall/jit/stages/trial.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+// A kernel of one operator can only tie with the interpreter, and timings are noisy.
+constexpr double kClearlySlower = 1.5;
+
+// One for each kernel, at its launch with the most rows.
+std::vector<Trial> make_trials(const Fusion& fusion, Device device) {
+  std::vector<size_t> chosen(fusion.kernels.size(), SIZE_MAX);
+  for (size_t index = 0; index < fusion.tasks.size(); ++index) {
+    const Task& task = fusion.tasks[index];
+    if (task.matmul) continue;
+    size_t& best = chosen[task.kernel];
+    if (best == SIZE_MAX || task.rows > fusion.tasks[best].rows) best = index;
+  }
+  std::vector<Trial> trials;
+  trials.reserve(chosen.size());
+  for (const size_t task : chosen) trials.emplace_back(fusion, task, device);
+  return trials;
+}
+
+void require_no_slower(const Executable& executable, const std::vector<Trial>& trials) {
+  Trial::Race total{};
+  for (size_t kernel = 0; kernel < trials.size(); ++kernel) {
+    const Trial::Race race =
+        trials[kernel].race_interpreter(*executable.module, executable.routines[kernel]);
+    total = {total.compiled + race.compiled, total.interpreted + race.interpreted};
+  }
+  if (total.compiled <= total.interpreted * kClearlySlower) return;
+  throw Error(ErrorKind::kFailed,
+              fmt::format("its kernels take {:.1f} times as long as the interpreter",
+                          seconds(total.compiled) / seconds(total.interpreted)));
+}
+
+// What every stage's answer goes through before it serves.
+struct Finish {
+  std::shared_ptr<const std::vector<Trial>> trials;
+  std::vector<std::vector<size_t>> candidates;  // For each kernel, its routines in the job.
+  Device device;
+
+  std::unique_ptr<const Executable> operator()(const Bytes& job, const Bytes& answer) const {
+    std::optional<StreamGuard> off_the_users_streams;
+    if (!device.is_cpu()) off_the_users_streams.emplace(device_backend().pool_stream(device));
+    auto executable = std::make_unique<Executable>(
+        platform_for(device).load(open_answer(job, answer), decode_job(job).routines, device));
+    for (size_t kernel = 0; kernel < candidates.size(); ++kernel) {
+      const Trial& trial = (*trials)[kernel];
+      const std::vector<size_t>& routines = candidates[kernel];
+      trial.check(*executable->module, routines);
+      executable->routines.push_back(
+          routines.size() > 1 ? trial.fastest(*executable->module, routines) : routines[0]);
+    }
+    // On a GPU the interpreter runs kernels from the same generator, only more of them.
+    if (device.is_cpu()) require_no_slower(*executable, *trials);
+    return executable;
+  }
+};
+
+}  // namespace
+
+std::vector<StageRequest> plan_stages(const Fusion& fusion, std::span<const Fixed> fixed,
+                                      Device device) {
+  const Platform& platform = platform_for(device);
+  const Target target = platform.target(device);
+  const auto trials = std::make_shared<const std::vector<Trial>>(make_trials(fusion, device));
+  std::vector<StageRequest> requests;
+  for (const int stage : {1, 2}) {
+    CompileJob job{target};
+    Finish finish{trials, {}, device};
+    for (size_t kernel = 0; kernel < fusion.kernels.size(); ++kernel) {
+      std::vector<Schedule> schedules =
+          platform.schedules(fusion.kernels[kernel], fixed[kernel], target);
+      if (stage == 1) schedules.resize(1);
+      std::vector<size_t>& candidates = finish.candidates.emplace_back();
+      for (const Schedule& schedule : schedules) {
+        candidates.push_back(job.routines.size());
+        job.routines.push_back({fusion.kernels[kernel], fixed[kernel], schedule});
+      }
+    }
+    requests.push_back({stage, encode_job(job), std::move(finish)});
+  }
+  return requests;
+}
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,165 @@
+"""What the names in a script's text are bound to, at the time it is defined."""
+
+import ast
+import contextlib
+import copy
+import inspect
+import sys
+from collections.abc import Iterable
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from farcall import _core
+from farcall._reduce_function import names_in
+from farcall._script_text import find_text, parse_definition
+from farcall._simplify import simplify
+from farcall._targets import Builtin, Operator
+
+# These two are jit::ScriptSource's.
+CALLER = "caller:"
+_BUILTIN_PREFIX = "builtin:"
+
+_HOMES = ("torch", "torch.nn.functional", "torch.special", "torch.linalg", "math", "builtins")
+_LIBRARIES = ("torch", "math", "numpy", "farcall")
+_MAX_DEPTH = 32
+_NO_CONSTANT = object()
+
+_Members = dict[str, "_Members"]
+
+
+class Source(NamedTuple):
+    """As jit::ScriptSource."""
+
+    text: str
+    file: str
+    first_line: int
+    globals: dict[str, Any]
+    names: dict[str, str]
+    scripts: dict[str, _core.Script]
+    defaults: dict[str, Any]
+
+
+def is_method(function: FunctionType) -> bool:
+    code = function.__code__
+    return code.co_argcount > 0 and code.co_varnames[0] == "self"
+
+
+def capture(function: FunctionType) -> tuple[Source, FunctionType]:
+    """Also returns a copy of `function` that sees those same values, whatever happens later."""
+    code = function.__code__
+    text, first_line = find_text(function)
+    source = Source(text, code.co_filename, first_line, {}, {}, {}, {})
+    members = _members_in(parse_definition(text).body)
+
+    scope = {n: function.__globals__[n] for n in names_in(code)[0] if n in function.__globals__}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            scope[name] = cell.cell_contents
+    if not is_method(function) and _is_earlier_self(scope.get(code.co_name), function):
+        del scope[code.co_name]
+    frozen = {n: _capture(source, n, thing, members.get(n, {})) for n, thing in scope.items()}
+
+    cells = tuple(CellType(frozen[n]) if n in frozen else CellType() for n in code.co_freevars)
+    twin = FunctionType(code, {**frozen, "__name__": function.__module__}, closure=cells)
+    twin.__qualname__ = function.__qualname__
+    twin.__defaults__, twin.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+    for name, parameter in inspect.signature(twin).parameters.items():
+        if (default := _constant(parameter.default)) is not _NO_CONSTANT:
+            source.defaults[name] = default
+    return source, twin
+
+
+def bind_own_name(twin: FunctionType, script: object) -> None:
+    code = twin.__code__
+    if code.co_name in code.co_freevars and twin.__closure__:
+        twin.__closure__[code.co_freevars.index(code.co_name)].cell_contents = script
+    twin.__globals__[code.co_name] = script
+
+
+def names_itself(twin: FunctionType) -> bool:
+    code = twin.__code__
+    is_named = code.co_name in code.co_freevars or code.co_name in names_in(code)[0]
+    return is_named and code.co_name not in twin.__globals__
+
+
+def path_of(node: ast.AST) -> list[str]:
+    """["a", "b"] for `a.b`. Empty for anything but a dotted name."""
+    if isinstance(node, ast.Attribute):
+        owner = path_of(node.value)
+        return owner and [*owner, node.attr]
+    return [node.id] if isinstance(node, ast.Name) else []
+
+
+def _is_earlier_self(thing: object, function: FunctionType) -> bool:
+    """As when a notebook's cell is run again: the name is about to stand for the new script."""
+    return getattr(thing, "__qualname__", None) == function.__qualname__ and (
+        getattr(thing, "__module__", None) == function.__module__
+    )
+
+
+def _members_in(statements: Iterable[ast.stmt]) -> _Members:
+    """All dotted names, as a tree."""
+    root: _Members = {}
+    for statement in statements:
+        for node in ast.walk(statement):
+            members = root
+            for name in path_of(node):
+                members = members.setdefault(name, {})
+    return root
+
+
+def _capture(source: Source, spelling: str, thing: Any, members: _Members) -> Any:
+    """Notes `thing` and those of its members in `source`, and returns a lasting stand-in."""
+    if isinstance(thing, _core.Script):
+        source.scripts[spelling] = unnamed = thing._unnamed  # type: ignore[attr-defined]
+        return unnamed
+    constant = _constant(thing)
+    if constant is _NO_CONSTANT:
+        source.names[spelling] = _full_name(thing)
+    else:
+        source.globals[spelling] = constant
+    frozen = {}
+    for name, inner in members.items():
+        try:
+            member = getattr(thing, name)
+        except Exception:  # The script's own error will say what is missing.
+            continue
+        frozen[name] = _capture(source, f"{spelling}.{name}", member, inner)
+        if source.names.get(f"{spelling}.{name}") == "" and not inner:
+            del source.names[f"{spelling}.{name}"]  # Its owner and its name say all there is.
+    if constant is not _NO_CONSTANT:
+        return copy.deepcopy(thing)
+    is_library = isinstance(thing, ModuleType) and thing.__name__.partition(".")[0] in _LIBRARIES
+    return thing if is_library or not frozen else SimpleNamespace(**frozen)
+
+
+def _constant(thing: Any, depth: int = 0) -> Any:
+    if depth > _MAX_DEPTH or hasattr(type(thing), "__dlpack__"):  # Tensors are arguments.
+        return _NO_CONSTANT
+    plain = thing if type(thing) is bool else simplify(thing)
+    if type(plain) is int and not -(2**63) <= plain < 2**63:
+        return _NO_CONSTANT
+    if plain is None or type(plain) in (bool, int, float, str):
+        return plain
+    if type(plain) not in (tuple, list, dict):
+        return _NO_CONSTANT
+    items = [
+        _constant(item, depth + 1) for item in (plain.items() if type(plain) is dict else plain)
+    ]
+    return _NO_CONSTANT if any(item is _NO_CONSTANT for item in items) else type(plain)(items)
+
+
+def _full_name(thing: Any) -> str:
+    """Empty for what scripts cannot use, which still hides the usual meaning of `abs` or `F`."""
+    if isinstance(thing, ModuleType):
+        return "farcall" if thing.__name__ == "farcall.compat._rpc" else thing.__name__
+    if isinstance(thing, Operator):
+        return repr(thing)
+    if isinstance(thing, Builtin):
+        return _BUILTIN_PREFIX + thing._name
+    if callable(thing):
+        name = str(getattr(thing, "__name__", "")).removeprefix("special_").removeprefix("linalg_")
+        for home in (*_HOMES, "farcall"):
+            if home in sys.modules and vars(sys.modules[home]).get(name) is thing:
+                return f"{home}.{name}"
+    return ""

@@ -1,0 +1,95 @@
+#include "farcall/python/local_call.h"
+
+#include "farcall/core/storage.h"
+#include "farcall/python/gil.h"
+#include "farcall/python/streams.h"
+#include "farcall/python/to_python.h"
+#include "farcall/python/to_value.h"
+#include "farcall/python/torch.h"
+#include "farcall/rpc/script_host.h"
+
+namespace farcall::detail::py {
+namespace {
+
+// The arguments of one call, whose tensors it looks after until the result is made.
+class LocalCall {
+ public:
+  LocalCall(nb::handle args, nb::handle kwargs) : arguments_(local_arguments(args, kwargs)) {}
+
+  const Arguments& arguments() const { return arguments_; }
+
+  bool needs_gradient() const {
+    return arguments_.flavor == TensorFlavor::kTorchRequiringGrad && gradients_are_on();
+  }
+
+  nb::object run(const auto& function) {
+    const RuntimeOnTorchStreams streams(true);  // A script may make CUDA tensors from none.
+    Value result;
+    try {
+      result = without_gil([&] { return function(std::move(arguments_.args), arguments_.kwargs); });
+    } catch (const std::exception&) {
+      report_changes();
+      throw;
+    }
+    report_changes();
+    return ToPython(arguments_.flavor,
+                    [this](const Tensor& tensor) { return among_lent(tensor); })(result);
+  }
+
+ private:
+  // Autograd notices by this that a tensor it has saved was changed.
+  void report_changes() const {
+    for (const auto& [object, tensor] : arguments_.lent) {
+      if (tensor.impl().flavor == TensorFlavor::kTorch && tensor.impl().storage->was_written()) {
+        increment_version(object);
+      }
+    }
+  }
+
+  // An argument, or a view that torch knows to be of one. Null for any other tensor.
+  nb::object among_lent(const Tensor& result) {
+    if (!std::exchange(is_indexed_, true)) {
+      for (const LentTensor& each : arguments_.lent)
+        by_storage_[each.tensor.impl().storage.get()] = &each;
+    }
+    const LentTensor* lent = by_storage_[result.impl().storage.get()];
+    if (lent == nullptr) return {};
+    if (&lent->tensor.impl() == &result.impl()) return lent->object;
+    if (lent->tensor.impl().flavor != TensorFlavor::kTorch) return {};
+    return torch_view(lent->object, lent->tensor, result);
+  }
+
+  Arguments arguments_;
+  bool is_indexed_ = false;
+  IdentityMap<const LentTensor*> by_storage_;
+};
+
+}  // namespace
+
+nb::object run_script_here(jit::ScriptFunction& script, nb::handle args, nb::handle kwargs) {
+  LocalCall call(args, kwargs);
+  const Arguments& arguments = call.arguments();
+  if (arguments.has_unusual_tensor || call.needs_gradient()) return {};
+  if (arguments.flavor != TensorFlavor::kNumpy) {
+    // Whether an RRef's value needs a gradient shows only when it is too late.
+    if (autocast_is_on() || (script.fetches() && gradients_are_on())) return {};
+  }
+  return call.run([&](List values, const Dict& keywords) {
+    return script.run(std::move(values), keywords, &process_host());
+  });
+}
+
+nb::object run_builtin_here(const std::string& name, nb::handle args) {
+  LocalCall call(args, nb::none());
+  if (call.needs_gradient()) {
+    throw Error(ErrorKind::kInvalidArgument,
+                "builtin '" + name +
+                    "' has no derivative, but an argument needs a gradient. Pass its detach(), or "
+                    "call it from the forward() and backward() of a torch.autograd.Function.");
+  }
+  return call.run([&](const List& values, const Dict& /*keywords*/) {
+    return process_host().call_builtin(name, values).wait();
+  });
+}
+
+}  // namespace farcall::detail::py

@@ -1,0 +1,114 @@
+#include "farcall/rpc/script_host.h"
+
+#include "farcall/rpc/call.h"
+#include "farcall/rpc/python_runner.h"
+#include "farcall/rpc/rref_handle.h"
+#include "farcall/rpc/worker_state.h"
+
+namespace farcall::detail {
+namespace {
+
+std::atomic<std::shared_ptr<Worker> (*)()> find_process_worker{nullptr};
+
+Target target_of(const jit::RemoteCall& call) {
+  if (call.kind == jit::RemoteCall::Kind::kScript) return Target(call.script->shared_from_this());
+  return call.kind == jit::RemoteCall::Kind::kBuiltin ? builtin(call.name) : op(call.name);
+}
+
+const RRefHandle& handle_of(const Value& rref) { return RRefHandle::of(*rref.as_reference()); }
+
+// An RRef often holds a Python object, such as a Parameter, that stands for a plain value.
+Future readable(const Future& fetched) {
+  return fetched.then([](const Future& done) {
+    const Value value = done.value();
+    const bool is_python =
+        value.kind() == Value::Kind::kForeign || value.kind() == Value::Kind::kPickle;
+    return is_python && python_runner() != nullptr ? python_runner()->readable(value) : value;
+  });
+}
+
+class WorkerHost : public jit::Host {
+ public:
+  Future call_builtin(const std::string& name, const List& args) override {
+    return find_builtin(name)(args);
+  }
+
+  Future call_remote(jit::RemoteCall call) override {
+    const std::shared_ptr<WorkerState> state = worker();
+    const WorkerInfo& to =
+        call.to.kind() == Value::Kind::kInt
+            ? state->member(static_cast<int>(std::clamp<int64_t>(call.to.as_int(), -1, INT32_MAX)))
+            : state->member(call.to.as_string());
+    return state->call(to.id, target_of(call), call.args, {call.timeout, std::move(call.kwargs)});
+  }
+
+  Future to_here(const Value& rref, std::optional<Duration> timeout) override {
+    const RRefHandle& handle = handle_of(rref);
+    return readable(handle.is_owner() ? handle.local() : handle.fetch(timeout));
+  }
+
+  Future local_value(const Value& rref) override { return readable(handle_of(rref).local()); }
+  std::string owner_name(const Value& rref) override { return as_rref(rref).owner().name; }
+
+ private:
+  virtual std::shared_ptr<WorkerState> worker() const = 0;
+};
+
+class ProcessHost final : public WorkerHost {
+ public:
+  void check_wanted() override {}
+
+ private:
+  std::shared_ptr<WorkerState> worker() const override {
+    if (const auto find = find_process_worker.load()) return find()->state();
+    throw Error(ErrorKind::kInvalidArgument, "this process is in no group");
+  }
+};
+
+class ServingHost final : public WorkerHost {
+ public:
+  ServingHost(std::weak_ptr<WorkerState> worker, std::shared_ptr<IncomingCall> call)
+      : worker_(std::move(worker)), call_(std::move(call)) {}
+
+  Future call_builtin(const std::string& name, const List& args) override {
+    const CallScope scope(call_);  // After a wait, the script runs outside its handler's.
+    return WorkerHost::call_builtin(name, args);
+  }
+
+  void check_wanted() override {
+    if (call_->cancelled()) {
+      throw Error(call_->abandoned() ? ErrorKind::kCancelled : ErrorKind::kTimeout,
+                  "the call timed out or was cancelled, so its script was stopped");
+    }
+    if (worker()->has_shut_down()) throw_shut_down();
+  }
+
+ private:
+  [[noreturn]] static void throw_shut_down() {
+    throw Error(ErrorKind::kCancelled, "the worker that ran this script has shut down");
+  }
+
+  std::shared_ptr<WorkerState> worker() const override {
+    if (std::shared_ptr<WorkerState> state = worker_.lock()) return state;
+    throw_shut_down();
+  }
+
+  const std::weak_ptr<WorkerState> worker_;
+  const std::shared_ptr<IncomingCall> call_;
+};
+
+}  // namespace
+
+std::shared_ptr<jit::Host> serving_host(std::weak_ptr<WorkerState> worker,
+                                        std::shared_ptr<IncomingCall> call) {
+  return std::make_shared<ServingHost>(std::move(worker), std::move(call));
+}
+
+jit::Host& process_host() {
+  static auto* const host = new ProcessHost;
+  return *host;
+}
+
+void set_process_worker_finder(std::shared_ptr<Worker> (*find)()) { find_process_worker = find; }
+
+}  // namespace farcall::detail
