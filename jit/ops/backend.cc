@@ -15,7 +15,8 @@ std::atomic<Backend*> gpu_backend{nullptr};
 
 Backend& gpu() {
   if (Backend* backend = gpu_backend.load()) return *backend;
-  throw Error(ErrorKind::kInvalidArgument, "this process cannot compute on a GPU. Use CPU tensors.");
+  throw Error(ErrorKind::kInvalidArgument,
+              "this process cannot compute on a GPU. Use CPU tensors.");
 }
 
 bool on_gpu(const Tensor& tensor) { return !tensor.device().is_cpu(); }
@@ -79,7 +80,8 @@ class EagerBackend final : public Backend {
 Value Backend::read(const Tensor& tensor) {
   need_data();
   if (on_gpu(tensor)) {
-    throw Error(ErrorKind::kInvalidArgument, "cannot read a tensor on " + to_string(tensor.device()));
+    throw Error(ErrorKind::kInvalidArgument,
+                "cannot read a tensor on " + to_string(tensor.device()));
   }
   return load_number(tensor.data(), tensor.dtype());
 }

@@ -42,12 +42,12 @@ class TracedNumber final : public ForeignObject {
 using NumberFunction = std::function<Value(std::span<const Value> numbers)>;
 
 // The few primitives that every operator is written in. One backend runs them at once, and the
-// tracer records them, on tensors that have addresses but no memory. So an operator reads no element
-// and keeps no state, except after need_data().
+// tracer records them, on tensors that have addresses but no memory. So an operator reads no
+// element and keeps no state, except after need_data().
 //
-// The caller has checked everything but the elements. The tensors of a call are on one device. `out`
-// is not empty, holds no element twice, and overlaps no other argument, except that map() and copy()
-// may read the very same view. Results are converted to the dtype of `out`.
+// The caller has checked everything but the elements. The tensors of a call are on one device.
+// `out` is not empty, holds no element twice, and overlaps no other argument, except that map() and
+// copy() may read the very same view. Results are converted to the dtype of `out`.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -56,10 +56,11 @@ class Backend {
   virtual Tensor allocate(const Dims& sizes, const Dims& strides, DType dtype, Device device) = 0;
 
   // The operands broadcast to `out`. Throws kInvalidArgument after a fault.
-  virtual void map(const Tensor& out, const Formula& formula, std::span<const Operand> operands) = 0;
+  virtual void map(const Tensor& out, const Formula& formula,
+                   std::span<const Operand> operands) = 0;
 
-  // From a tensor that broadcasts to `out`, or from a number. After need_data(), the tensor may be on
-  // another device.
+  // From a tensor that broadcasts to `out`, or from a number. After need_data(), the tensor may be
+  // on another device.
   virtual void copy(const Tensor& out, const Value& source) = 0;
 
   // 0, 1, 2 and so on, into one dimension of int64.
@@ -74,8 +75,8 @@ class Backend {
   // strides of 0. Throws kInvalidArgument for an index that is negative or too large.
   virtual void gather(const Tensor& out, const Tensor& source, size_t dim, const Tensor& index) = 0;
 
-  // [..., m, k] by [..., k, n], with k above 0. All three have one dtype and the same leading sizes.
-  // `out` is contiguous, and the others may have any strides.
+  // [..., m, k] by [..., k, n], with k above 0. All three have one dtype and the same leading
+  // sizes. `out` is contiguous, and the others may have any strides.
   virtual void matmul(const Tensor& out, const Tensor& left, const Tensor& right) = 0;
 
   // Call it before reading an element, and before any effect other than the above. It throws in a

@@ -9,7 +9,8 @@
 namespace farcall::detail::jit {
 namespace {
 
-// Cuts the dimensions that are outermost in memory first, and never the one whose elements are packed.
+// Cuts the dimensions that are outermost in memory first, and never the one whose elements are
+// packed.
 Dims block_sizes(const Tensor& input, Axes whole, int64_t wanted) {
   Dims sizes = input.sizes();
   while (product(sizes) > wanted) {
@@ -57,12 +58,16 @@ Tensor Block::of(const Tensor& tensor) const {
 void in_blocks(Backend& backend, const Tensor& input, Axes axes,
                const std::function<void(const Block&)>& body) {
   if (input.numel() == 0) return;
-  const int64_t wanted = backend.block_elements(input.device());
-  if (wanted == 0 || input.numel() <= wanted) return body({});
+  const int64_t largest = backend.block_elements(input.device());
+  if (largest == 0) return body({});
+  const int64_t wanted =
+      std::clamp(blocks_along(input.numel(), thread_count()), largest / 4, largest);
+  if (input.numel() <= wanted) return body({});
 
   const Dims sizes = block_sizes(input, axes, wanted);
   int64_t count = 1;
-  for (size_t dim = 0; dim < sizes.size(); ++dim) count *= blocks_along(input.sizes()[dim], sizes[dim]);
+  for (size_t dim = 0; dim < sizes.size(); ++dim)
+    count *= blocks_along(input.sizes()[dim], sizes[dim]);
   std::atomic<bool> failed = false;
   std::exception_ptr failure;  // Written by whoever sets `failed`.
   parallel_for(count, 1, [&](int64_t begin, int64_t end) {

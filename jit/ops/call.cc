@@ -16,8 +16,10 @@ constexpr Type kInteger{Type::Kind::kNumber, DType::kInt64};
 
 const Tensor& supported(const Tensor& tensor) {
   if (is_supported(tensor.dtype())) return tensor;
-  refuse("{} is not supported. Convert the tensor to float32, float64, float16, bfloat16, int32, "
-         "int64 or bool.", to_string(tensor.dtype()));
+  refuse(
+      "{} is not supported. Convert the tensor to float32, float64, float16, bfloat16, int32, "
+      "int64 or bool.",
+      to_string(tensor.dtype()));
 }
 
 std::string_view kind_name(const Value& value) {
@@ -27,7 +29,8 @@ std::string_view kind_name(const Value& value) {
 
 const Value& Call::operator[](std::string_view name) const {
   const size_t place = schema_.place_of(name);
-  if (place == schema_.parameters.size()) throw std::logic_error("no parameter " + std::string(name));
+  if (place == schema_.parameters.size())
+    throw std::logic_error("no parameter " + std::string(name));
   return *binding_.values[place];
 }
 
@@ -53,7 +56,8 @@ std::vector<Tensor> Call::tensors(std::string_view name) const {
   if (!is_sequence(value)) refuse_kind(name, "a list of tensors");
   std::vector<Tensor> found;
   for (const Value& item : value.items()) {
-    if (item.kind() != Value::Kind::kTensor) refuse("'{}' must hold only tensors, but got {}", name, kind_name(item));
+    if (item.kind() != Value::Kind::kTensor)
+      refuse("'{}' must hold only tensors, but got {}", name, kind_name(item));
     found.push_back(supported(item.as_tensor()));
   }
   if (found.empty()) refuse("'{}' must hold at least one tensor", name);
@@ -89,13 +93,16 @@ Dims Call::integers(std::string_view name) const {
   if (!is_sequence(value)) refuse_kind(name, "an int or a list of ints");
   Dims found;
   for (const Value& item : value.items()) {
-    if (type_of(item) != kInteger) refuse("'{}' must hold only ints, but got {}", name, kind_name(item));
+    if (type_of(item) != kInteger)
+      refuse("'{}' must hold only ints, but got {}", name, kind_name(item));
     found.push_back(backend().known(item).as_int());
   }
   return found;
 }
 
-size_t Call::dim(std::string_view name, size_t rank) const { return checked_dim(integer(name), rank); }
+size_t Call::dim(std::string_view name, size_t rank) const {
+  return checked_dim(integer(name), rank);
+}
 
 Axes Call::axes(std::string_view name, size_t rank) const {
   Axes found;
@@ -116,8 +123,10 @@ const std::string& Call::text(std::string_view name) const {
 DType Call::dtype(std::string_view name, DType if_none) const {
   if (!has(name)) return if_none;
   if (const auto parsed = parse_dtype(text(name))) return *parsed;
-  refuse("'{:.40}' is not a supported dtype. Use float32, float64, float16, bfloat16, int32, int64 or "
-         "bool.", text(name));
+  refuse(
+      "'{:.40}' is not a supported dtype. Use float32, float64, float16, bfloat16, int32, int64 or "
+      "bool.",
+      text(name));
 }
 
 Device Call::device(std::string_view name, Device if_none) const {

@@ -68,10 +68,13 @@ struct NamedMap {
 };
 
 void require_writable(const Tensor& target) {
-  if (target.impl().storage->read_only()) refuse("the tensor is read-only. Change a clone() of it.");
+  if (target.impl().storage->read_only())
+    refuse("the tensor is read-only. Change a clone() of it.");
   if (may_repeat_elements(target)) {
-    refuse("cannot write to a tensor that may hold an element twice, with sizes {} and strides {}. "
-           "Change a clone() of it.", to_string(target.sizes()), to_string(target.strides()));
+    refuse(
+        "cannot write to a tensor that may hold an element twice, with sizes {} and strides {}. "
+        "Change a clone() of it.",
+        to_string(target.sizes()), to_string(target.strides()));
   }
 }
 
@@ -102,7 +105,8 @@ Tensor Compute::count(int64_t length, Device device) const {
 Tensor Compute::empty_like(const Tensor& model, DType dtype, Device device) const {
   checked_bytes(model.sizes(), dtype);
   const Tensor* operand = &model;
-  return backend_.allocate(model.sizes(), result_strides(model.sizes(), {&operand, 1}), dtype, device);
+  return backend_.allocate(model.sizes(), result_strides(model.sizes(), {&operand, 1}), dtype,
+                           device);
 }
 
 Tensor Compute::copied(const Tensor& tensor, DType dtype) const {
@@ -132,34 +136,42 @@ void Compute::copy(const Tensor& out, const Value& source) const {
   backend_.copy(out, source);
 }
 
-Tensor Compute::map(const Formula& formula, std::span<const Operand> operands, DType result) const {
+Tensor Compute::map(const Formula& formula, std::span<const Operand> operands, DType result,
+                    Layout layout) const {
   const Gathered gathered(backend_, operands);
   const Dims& sizes = gathered.sizes();
   const bool is_empty = checked_bytes(sizes, result) == 0;
-  Tensor out = backend_.allocate(sizes, result_strides(sizes, gathered.tensors()), result, gathered.device());
+  const Dims strides = layout == Layout::kContiguous ? contiguous_strides(sizes)
+                                                     : result_strides(sizes, gathered.tensors());
+  Tensor out = backend_.allocate(sizes, strides, result, gathered.device());
   if (!is_empty) backend_.map(out, formula, gathered.operands());
   return out;
 }
 
-Tensor Compute::map(std::string_view name, DType dtype, std::initializer_list<Value> operands) const {
+Tensor Compute::map(std::string_view name, DType dtype,
+                    std::initializer_list<Value> operands) const {
   const NamedMap named(name, dtype, operands);
   return map(*named.formula, named.operands(), named.formula->gives_bool ? DType::kBool : dtype);
 }
 
-void Compute::map_into(const Tensor& out, std::string_view name, std::initializer_list<Value> operands) const {
+void Compute::map_into(const Tensor& out, std::string_view name,
+                       std::initializer_list<Value> operands) const {
   const NamedMap named(name, out.dtype(), operands);
   const Gathered gathered(backend_, named.operands());
   if (!gathered.tensors().empty()) require_same_device(out.device(), gathered.device());
   if (out.numel() != 0) backend_.map(out, *named.formula, gathered.operands());
 }
 
-void Compute::update(const Tensor& target, const Formula& formula, std::span<const Operand> operands) const {
+void Compute::update(const Tensor& target, const Formula& formula,
+                     std::span<const Operand> operands) const {
   require_writable(target);
   const Gathered gathered(backend_, operands);
   require_same_device(target.device(), gathered.device());
   if (gathered.sizes() != target.sizes()) {
-    refuse("the result has the sizes {}, which cannot be stored in place in {}. Write x = x + y "
-           "rather than x += y.", to_string(gathered.sizes()), to_string(target.sizes()));
+    refuse(
+        "the result has the sizes {}, which cannot be stored in place in {}. Write x = x + y "
+        "rather than x += y.",
+        to_string(gathered.sizes()), to_string(target.sizes()));
   }
   if (target.numel() == 0) return;
   const auto overlaps = [&](const Tensor* tensor) { return may_overlap_in_part(target, *tensor); };

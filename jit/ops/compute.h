@@ -5,9 +5,9 @@
 
 namespace farcall::detail::jit {
 
-// What operators are written in: a backend's primitives, with the results allocated and the promises
-// to the backend kept. Each method throws kInvalidArgument if sizes or devices do not fit. It has no
-// state of its own.
+// What operators are written in: a backend's primitives, with the results allocated and the
+// promises to the backend kept. Each method throws kInvalidArgument if sizes or devices do not fit.
+// It has no state of its own.
 class Compute {
  public:
   explicit Compute(Backend& backend) : backend_(backend) {}
@@ -31,16 +31,20 @@ class Compute {
   // Into memory that the operator has allocated. The source may be on any device.
   void copy(const Tensor& out, const Value& source) const;
 
-  Tensor map(const Formula& formula, std::span<const Operand> operands, DType result) const;
+  enum class Layout : uint8_t { kLikeOperands, kContiguous };
+  Tensor map(const Formula& formula, std::span<const Operand> operands, DType result,
+             Layout layout = Layout::kLikeOperands) const;
 
   // By the name of a formula, in the working type of `dtype`. The result is of `dtype`, or bool.
   Tensor map(std::string_view name, DType dtype, std::initializer_list<Value> operands) const;
 
   // The same into memory that the operator has allocated, in the working type of that.
-  void map_into(const Tensor& out, std::string_view name, std::initializer_list<Value> operands) const;
+  void map_into(const Tensor& out, std::string_view name,
+                std::initializer_list<Value> operands) const;
 
   // These two change a tensor of the caller's, whatever it shares with the operands.
-  void update(const Tensor& target, const Formula& formula, std::span<const Operand> operands) const;
+  void update(const Tensor& target, const Formula& formula,
+              std::span<const Operand> operands) const;
   void assign(const Tensor& target, const Value& source) const;
 
   // The result keeps the axes, with sizes of 1. It has the working type of the input. Over no

@@ -35,7 +35,10 @@ void convert_and_spread(void* to, DType to_dtype, int64_t step_bytes, const void
 
   constexpr int64_t kLength = 256;
   alignas(64) char packed[kLength * sizeof(double)];
-  const auto move = bytes == 1 ? spread<1> : bytes == 2 ? spread<2> : bytes == 4 ? spread<4> : spread<8>;
+  const auto move = bytes == 1   ? spread<1>
+                    : bytes == 2 ? spread<2>
+                    : bytes == 4 ? spread<4>
+                                 : spread<8>;
   for (int64_t start = 0; start < count; start += kLength) {
     const int64_t length = std::min(kLength, count - start);
     convert(packed, to_dtype, static_cast<const char*>(from) + start * from_bytes, from_dtype,

@@ -16,7 +16,8 @@ Type operand_type(const Value& operand) {
 
 void require_bool(Type type, std::string_view role) {
   if (type.dtype == DType::kBool) return;
-  refuse("it needs a bool {}, but got {}. Use a comparison, such as x != 0.", role, to_string(type.dtype));
+  refuse("it needs a bool {}, but got {}. Use a comparison, such as x != 0.", role,
+         to_string(type.dtype));
 }
 
 DType common_dtype(TypeRule rule, std::span<const Type> operands) {
@@ -33,11 +34,14 @@ DType common_dtype(TypeRule rule, std::span<const Type> operands) {
 }
 
 const Tensor& target_for(const Value& first, DType result) {
-  if (first.kind() != Value::Kind::kTensor) refuse("it changes a tensor, but got {}", kind_name(first));
+  if (first.kind() != Value::Kind::kTensor)
+    refuse("it changes a tensor, but got {}", kind_name(first));
   const Tensor& target = first.as_tensor();
   if (category(result) > category(target.dtype())) {
-    refuse("the result is {}, which cannot be stored in place in {}. Write x = x + y rather than "
-           "x += y.", to_string(result), to_string(target.dtype()));
+    refuse(
+        "the result is {}, which cannot be stored in place in {}. Write x = x + y rather than "
+        "x += y.",
+        to_string(result), to_string(target.dtype()));
   }
   return target;
 }
@@ -65,17 +69,23 @@ Value apply(const Compute& compute, const Application& application) {
   std::array<Operand, kMaxOperands> operands;
   for (size_t i = 0; i < count; ++i) {
     if (i >= deciding && category(types[i].dtype) > category(common)) {
-      refuse("a coefficient for {} tensors cannot be a float. Convert them with float().", to_string(common));
+      refuse("a coefficient for {} tensors cannot be a float. Convert them with float().",
+             to_string(common));
     }
     // In x * 1e-8, the number must not vanish just because x is float16.
-    const bool stays_wide = is_half(common) && !formula->gives_bool && types[i].kind == Type::Kind::kNumber;
+    const bool stays_wide =
+        is_half(common) && !formula->gives_bool && types[i].kind == Type::Kind::kNumber;
     // A bool is the same in every type, so it needs no rounding on the way.
     const bool direct = stays_wide || types[i].dtype == DType::kBool;
     operands[i] = {application.operands[i], direct ? formula->dtype : common};
   }
 
   const DType result = formula->gives_bool ? DType::kBool : common;
-  if (!application.in_place) return compute.map(*formula, {operands.data(), count}, result);
+  if (!application.in_place) {
+    using enum Compute::Layout;
+    const auto layout = application.form->rule == TypeRule::kFill ? kContiguous : kLikeOperands;
+    return compute.map(*formula, {operands.data(), count}, result, layout);
+  }
   const Value& first = *application.operands[0];
   compute.update(target_for(first, result), *formula, {operands.data(), count});
   return first;

@@ -13,7 +13,8 @@ struct Application {
   bool in_place = false;  // Into the first operand.
   std::array<const Value*, kMaxOperands> operands{};
   size_t count = 0;
-  size_t coefficients = 0;  // The last few, such as `alpha`, which have no say in the result's type.
+  size_t coefficients =
+      0;  // The last few, such as `alpha`, which have no say in the result's type.
 
   void add(const Value& operand) { operands[count++] = &operand; }
 };

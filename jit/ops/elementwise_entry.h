@@ -10,7 +10,7 @@ enum class TypeRule : uint8_t {
   kReal,       // As kPromoted, but integers and booleans meet in float32.
   kPredicate,  // The operands meet as usual, and the result is bool.
   kSelect,     // The first operand is bool, and the others decide the type.
-  kFill,       // The second operand is bool, and the first decides the type.
+  kFill,       // The second operand is bool, and the first decides the type. It is contiguous.
 };
 
 // One form of an elementwise operator, as it is written in the table. The formulas have no names

@@ -26,6 +26,8 @@ struct Formula {
   BlockFunction function;  // The same expression, compiled for the interpreter.
   size_t operand_count;
   bool gives_bool;  // Otherwise it gives a `T`.
+  // As `function`, where the last one or two operands are a single element each. They may be null.
+  BlockFunction with_singles[2] = {};
 
   bool may_fault() const { return expression.find("fault") != std::string_view::npos; }
 };

@@ -38,8 +38,9 @@ Tensor index_tensor(const Compute& compute, const Value& value, Device device) {
   if (value.kind() == Value::Kind::kTensor) {
     const Tensor& index = value.as_tensor();
     if (!is_integer(index.dtype())) {
-      refuse("indices must be int64 or int32, but are {}. For a mask, use where() or masked_fill().",
-             to_string(index.dtype()));
+      refuse(
+          "indices must be int64 or int32, but are {}. For a mask, use where() or masked_fill().",
+          to_string(index.dtype()));
     }
     if (index.device() == device) return index;
     if (!index.device().is_cpu()) require_same_device(device, index.device());
@@ -115,7 +116,8 @@ Selection select(const Compute& compute, const Tensor& tensor, Subscripts subscr
       indices.push_back(index_tensor(compute, value, tensor.device()));
       indexed.push_back(dim++);
     } else {
-      view = selected(view, dim, checked_index(integer_of(compute.backend(), value), view.sizes()[dim]));
+      view = selected(view, dim,
+                      checked_index(integer_of(compute.backend(), value), view.sizes()[dim]));
     }
   }
   return brought_together(view, indexed, std::move(indices));
@@ -126,7 +128,8 @@ Tensor places_of(const Compute& compute, const Selection& selection) {
   Value places = 0;
   size_t dim = selection.first;
   for (const Tensor& index : selection.indices) {
-    places = compute.map("_next_index", DType::kInt64, {places, index, selection.view.sizes()[dim++]});
+    places =
+        compute.map("_next_index", DType::kInt64, {places, index, selection.view.sizes()[dim++]});
   }
   return places.as_tensor();
 }
@@ -144,7 +147,8 @@ void scatter(const Compute& compute, const Selection& selection, const Value& so
 
   // A copy, which the writes cannot change.
   const Dims sizes = spliced(view.sizes(), first, indices.size(), found.sizes());
-  const Value spread = source.kind() == Value::Kind::kTensor ? expanded(source.as_tensor(), sizes) : source;
+  const Value spread =
+      source.kind() == Value::Kind::kTensor ? expanded(source.as_tensor(), sizes) : source;
   const Tensor slices = *viewed(compute.full(sizes, spread, view.dtype(), view.device()),
                                 spliced(sizes, first, found.rank(), {found.numel()}));
   for (size_t i = 0; i < places.size(); ++i) {
@@ -157,10 +161,12 @@ void scatter(const Compute& compute, const Selection& selection, const Value& so
   }
 }
 
-void fill_where(const Compute& compute, const Tensor& tensor, const Tensor& mask, const Value& source) {
+void fill_where(const Compute& compute, const Tensor& tensor, const Tensor& mask,
+                const Value& source) {
   if (mask.rank() > tensor.rank() ||
       !std::equal(mask.sizes().begin(), mask.sizes().end(), tensor.sizes().begin())) {
-    refuse("a mask of sizes {} does not fit a tensor of sizes {}", to_string(mask.sizes()), to_string(tensor.sizes()));
+    refuse("a mask of sizes {} does not fit a tensor of sizes {}", to_string(mask.sizes()),
+           to_string(tensor.sizes()));
   }
   if (source.kind() == Value::Kind::kTensor && source.as_tensor().rank() != 0) {
     refuse("under a mask, the new value must be a single number. Use where().");
@@ -168,7 +174,8 @@ void fill_where(const Compute& compute, const Tensor& tensor, const Tensor& mask
   const Dims ones = Dims::filled(tensor.rank() - mask.rank(), 1);
   const Value target = tensor;
   const Value condition = *viewed(mask, spliced(mask.sizes(), mask.rank(), 0, ones));
-  apply(compute, {&elementwise("masked_fill"), Usage::kTorch, true, {&target, &condition, &source}, 3});
+  apply(compute,
+        {&elementwise("masked_fill"), Usage::kTorch, true, {&target, &condition, &source}, 3});
 }
 
 // torch drops leading sizes of 1 from what is assigned.
@@ -191,12 +198,14 @@ Tensor read_subscript(Backend& backend, const Tensor& tensor, Subscripts subscri
     const auto& [view, first, indices] = selection;
     if (indices.empty()) return view;
     const int64_t merged = product(view.sizes(), axes_between(first, first + indices.size()));
-    const Tensor source = compute.reshaped(view, spliced(view.sizes(), first, indices.size(), {merged}));
+    const Tensor source =
+        compute.reshaped(view, spliced(view.sizes(), first, indices.size(), {merged}));
     return compute.take(source, first, places_of(compute, selection));
   });
 }
 
-void write_subscript(Backend& backend, const Tensor& tensor, Subscripts subscripts, const Value& source) {
+void write_subscript(Backend& backend, const Tensor& tensor, Subscripts subscripts,
+                     const Value& source) {
   naming_errors("indexing", [&] {
     const Compute compute(backend);
     const Value value = without_leading_ones(source);

@@ -23,7 +23,8 @@ struct Subscript {
 };
 
 // A view, unless a subscript is a tensor or a list.
-Tensor read_subscript(Backend& backend, const Tensor& tensor, std::span<const Subscript> subscripts);
+Tensor read_subscript(Backend& backend, const Tensor& tensor,
+                      std::span<const Subscript> subscripts);
 
 // `source` is a tensor or a number. Here a lone subscript may also be a bool tensor, if the source
 // has one element.

@@ -23,10 +23,12 @@ DType number_dtype(Backend& backend, const Elementwise& form, Numbers numbers) {
   int highest = 0;
   for (const Value& number : numbers) highest = std::max(highest, category(type_of(number).dtype));
   if (highest == category(DType::kFloat64) || form.rule == TypeRule::kReal) return DType::kFloat64;
-  if (form.name == "_pow" && backend.known(backend.derive(is_negative, numbers.last(1))).as_bool()) {
+  if (form.name == "_pow" &&
+      backend.known(backend.derive(is_negative, numbers.last(1))).as_bool()) {
     return DType::kFloat64;
   }
-  const bool stays_bool = highest == 0 && numbers.size() == 2 && form.name.starts_with("bitwise_") &&
+  const bool stays_bool = highest == 0 && numbers.size() == 2 &&
+                          form.name.starts_with("bitwise_") &&
                           form.formula(DType::kBool) != nullptr;
   return stays_bool ? DType::kBool : DType::kInt64;
 }
@@ -47,10 +49,12 @@ Value evaluate(const Elementwise& form, const Formula& formula, Numbers numbers)
   void* data[] = {slots[0], slots[1], slots[2], slots[3]};
   for (size_t i = 0; i < numbers.size(); ++i) store_number(data[i], formula.dtype, numbers[i]);
   if (formula.function(1, data) != 0) refuse("divided an integer by zero");
-  Value result = load_number(data[numbers.size()], formula.gives_bool ? DType::kBool : formula.dtype);
+  Value result =
+      load_number(data[numbers.size()], formula.gives_bool ? DType::kBool : formula.dtype);
   if (form.rule != TypeRule::kRounding || result.kind() != Value::Kind::kFloat) return result;
   const double whole = result.as_float();
-  if (std::isnan(whole) || whole < -0x1p63 || whole >= 0x1p63) refuse("{} does not fit an int", whole);
+  if (std::isnan(whole) || whole < -0x1p63 || whole >= 0x1p63)
+    refuse("{} does not fit an int", whole);
   return static_cast<int64_t>(whole);
 }
 
@@ -64,7 +68,8 @@ Value apply_to_numbers(Backend& backend, const Application& application) {
   const DType dtype = number_dtype(backend, *form, numbers);
   const Formula* formula = form->formula(dtype);
   if (formula == nullptr) refuse("it is not defined for {}", is_real(dtype) ? "floats" : "ints");
-  return backend.derive([form, formula](Numbers plain) { return evaluate(*form, *formula, plain); }, numbers);
+  return backend.derive([form, formula](Numbers plain) { return evaluate(*form, *formula, plain); },
+                        numbers);
 }
 
 }  // namespace farcall::detail::jit

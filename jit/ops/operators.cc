@@ -25,9 +25,9 @@ using Form = Operator::Form;
 using Operators = std::map<std::string, Operator, std::less<>>;
 
 constexpr std::pair<std::string_view, std::string_view> kAliases[] = {
-    {"absolute", "abs"},       {"broadcast_to", "expand"}, {"clip", "clamp"},   {"concat", "cat"},
-    {"concatenate", "cat"},    {"divide", "div"},          {"multiply", "mul"}, {"negative", "neg"},
-    {"subtract", "sub"},       {"swapaxes", "transpose"},  {"true_divide", "div"}};
+    {"absolute", "abs"},    {"broadcast_to", "expand"}, {"clip", "clamp"},     {"concat", "cat"},
+    {"concatenate", "cat"}, {"divide", "div"},          {"multiply", "mul"},   {"negative", "neg"},
+    {"subtract", "sub"},    {"swapaxes", "transpose"},  {"true_divide", "div"}};
 
 void add_form(Operators& operators, const std::string& name, bool in_place, const Form& form) {
   auto& [key, op] = *operators.try_emplace(name).first;
@@ -53,9 +53,9 @@ struct Registry {
       if (entry.name.starts_with('_')) continue;
       add(operators, {Schema(entry.schema), &entry}, entry.rule != TypeRule::kSelect);
     }
-    for (const auto list : {arithmetic_operators, constructors, conversions, joining_operators, losses,
-                            normalisations, products, queries, reductions, reshaping_operators,
-                            slicing_operators}) {
+    for (const auto list :
+         {arithmetic_operators, constructors, conversions, joining_operators, losses,
+          normalisations, products, queries, reductions, reshaping_operators, slicing_operators}) {
       for (const Composite& entry : list()) {
         add(operators, {Schema(entry.schema), nullptr, entry.run}, entry.has_in_place_form);
       }
@@ -80,7 +80,8 @@ const Operator* find(const Operators& operators, std::string_view name) {
 }
 
 bool selects(const Value& given, const Value& option) {
-  return given.kind() == option.kind() && (given.is_none() || given.as_string() == option.as_string());
+  return given.kind() == option.kind() &&
+         (given.is_none() || given.as_string() == option.as_string());
 }
 
 // Sorts the arguments of an elementwise form into operands and options. False if those do not fit.
@@ -104,9 +105,11 @@ bool fill(Application& application, const Schema& schema, const Binding& binding
 }
 
 std::string describe(const CallArgument& argument) {
-  const std::string prefix = argument.keyword.empty() ? "" : fmt::format("{:.40}=", argument.keyword);
+  const std::string prefix =
+      argument.keyword.empty() ? "" : fmt::format("{:.40}=", argument.keyword);
   if (argument.value == nullptr) return prefix + "...";
-  if (argument.value->kind() != Value::Kind::kString) return prefix + std::string(kind_name(*argument.value));
+  if (argument.value->kind() != Value::Kind::kString)
+    return prefix + std::string(kind_name(*argument.value));
   return fmt::format("{}'{:.40}'", prefix, argument.value->as_string());
 }
 
@@ -122,7 +125,8 @@ const Form& choose(const Operator& op, Usage usage, std::span<const CallArgument
     if (form.elementwise == nullptr || fill(application, form.schema, binding)) return form;
   }
   std::string given;
-  for (const CallArgument& argument : arguments.first(std::min(arguments.size(), 2 * kMaxParameters))) {
+  for (const CallArgument& argument :
+       arguments.first(std::min(arguments.size(), 2 * kMaxParameters))) {
     given += (given.empty() ? "" : ", ") + describe(argument);
   }
   std::string forms;

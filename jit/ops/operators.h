@@ -8,7 +8,8 @@
 #include "farcall/jit/ops/backend.h"
 
 // The built-in tensor operators, with torch's names, keywords, broadcasting and type promotion.
-// torch.NAME, torch.nn.functional.NAME and the method NAME are one operator. Usable from any thread.
+// torch.NAME, torch.nn.functional.NAME and the method NAME are one operator. Usable from any
+// thread.
 namespace farcall::detail::jit {
 
 struct Operator;

@@ -66,7 +66,8 @@ class alignas(64) Share {
 
   std::optional<int64_t> claim(bool own) {
     for (Range range = range_; range.begin < range.end;) {
-      const Range rest = own ? Range{range.begin + 1, range.end} : Range{range.begin, range.end - 1};
+      const Range rest =
+          own ? Range{range.begin + 1, range.end} : Range{range.begin, range.end - 1};
       if (range_.compare_exchange_weak(range, rest)) return own ? range.begin : rest.end;
     }
     return std::nullopt;

@@ -335,11 +335,15 @@ FARCALL_SCALAR double gelu_double(double x) {
 
 // One name for both types.
 #ifdef __cplusplus
-#define FARCALL_OVERLOAD(name, narrow, wide)                                  \
-  template <class... More>                                                    \
-  FARCALL_SCALAR float name(float x, More... y) { return narrow(x, y...); }   \
-  template <class... More>                                                    \
-  FARCALL_SCALAR double name(double x, More... y) { return wide(x, y...); }
+#define FARCALL_OVERLOAD(name, narrow, wide)        \
+  template <class... More>                          \
+  FARCALL_SCALAR float name(float x, More... y) {   \
+    return narrow(x, y...);                         \
+  }                                                 \
+  template <class... More>                          \
+  FARCALL_SCALAR double name(double x, More... y) { \
+    return wide(x, y...);                           \
+  }
 #define FARCALL_OURS(name) FARCALL_OVERLOAD(name, name##_float, name##_double)
 #define FARCALL_BUILT_IN(name) FARCALL_OVERLOAD(name, __builtin_##name##f, __builtin_##name)
 // clang-format off

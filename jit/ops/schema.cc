@@ -74,14 +74,16 @@ bool Schema::bind(Usage usage, std::span<const CallArgument> arguments, Binding&
   size_t positional = 0;
   while (positional < arguments.size() && arguments[positional].keyword.empty()) ++positional;
   size_t next = 0;
-  if (usage == Usage::kMethod && (positional == 0 || !give(place_of("input"), arguments[next++].value))) {
+  if (usage == Usage::kMethod &&
+      (positional == 0 || !give(place_of("input"), arguments[next++].value))) {
     return false;
   }
   for (size_t place = 0; next < positional; ++place) {
     if (place == parameters.size() || parameters[place].keyword_only) return false;
     if (given[place]) continue;
     const size_t count = parameters[place].variadic ? positional - next : 1;
-    give(place, count == 1 ? arguments[next].value : pack(arguments.subspan(next, count), binding.packed));
+    give(place,
+         count == 1 ? arguments[next].value : pack(arguments.subspan(next, count), binding.packed));
     next += count;
   }
   for (const CallArgument& argument : arguments.subspan(positional)) {

@@ -15,9 +15,9 @@ struct Binding {
   Value packed;                                       // The arguments of a `*name`, as a tuple.
 };
 
-// The parameters of one form of an operator, written as in Python: "sum(input, dim=None, *, dtype=None)".
-// A default is None, True, False, a number or a quoted string. `*size` takes several ints, or one
-// list of them.
+// The parameters of one form of an operator, written as in Python: "sum(input, dim=None, *,
+// dtype=None)". A default is None, True, False, a number or a quoted string. `*size` takes several
+// ints, or one list of them.
 struct Schema {
   struct Parameter {
     std::string_view name;

@@ -17,7 +17,8 @@ int64_t stride_in(const Tensor& tensor, size_t dim, const Dims& sizes) {
 }
 
 // Positive if `inner` belongs outside `outer` after all, and 0 if no operand has a say.
-int misorder(size_t inner, size_t outer, const Dims& sizes, std::span<const Tensor* const> operands) {
+int misorder(size_t inner, size_t outer, const Dims& sizes,
+             std::span<const Tensor* const> operands) {
   for (const Tensor* operand : operands) {
     const int64_t a = std::abs(stride_in(*operand, inner, sizes));
     const int64_t b = std::abs(stride_in(*operand, outer, sizes));
@@ -97,7 +98,8 @@ size_t checked_dim(int64_t dim, size_t rank) {
 }
 
 int64_t checked_index(int64_t index, int64_t size) {
-  if (index < -size || index >= size) refuse("index {} is out of range for a size of {}", index, size);
+  if (index < -size || index >= size)
+    refuse("index {} is out of range for a size of {}", index, size);
   return index < 0 ? index + size : index;
 }
 
@@ -116,15 +118,18 @@ void broadcast_into(Dims& sizes, const Dims& other) {
     int64_t& size = both[both.size() - shorter.size() + i];
     if (size == 1) size = shorter[i];
     if (size == shorter[i] || shorter[i] == 1) continue;
-    refuse("cannot broadcast the sizes {} and {}. Counted from the last, each pair must be equal or "
-           "hold a 1.", to_string(sizes), to_string(other));
+    refuse(
+        "cannot broadcast the sizes {} and {}. Counted from the last, each pair must be equal or "
+        "hold a 1.",
+        to_string(sizes), to_string(other));
   }
   sizes = std::move(both);
 }
 
 Dims result_strides(const Dims& sizes, std::span<const Tensor* const> operands) {
   const auto is_contiguous = [](const Tensor* operand) { return operand->is_contiguous(); };
-  if (std::all_of(operands.begin(), operands.end(), is_contiguous)) return contiguous_strides(sizes);
+  if (std::all_of(operands.begin(), operands.end(), is_contiguous))
+    return contiguous_strides(sizes);
 
   Dims order = sizes;  // The innermost first.
   for (size_t i = 0; i < order.size(); ++i) {

@@ -42,8 +42,8 @@ Dims result_strides(const Dims& sizes, std::span<const Tensor* const> operands);
 // Whether two places in the tensor may be one element.
 bool may_repeat_elements(const Tensor& tensor);
 
-// Whether writing an element of `target` may change what `source`, which broadcasts to it, holds for
-// another.
+// Whether writing an element of `target` may change what `source`, which broadcasts to it, holds
+// for another.
 bool may_overlap_in_part(const Tensor& target, const Tensor& source);
 
 }  // namespace farcall::detail::jit

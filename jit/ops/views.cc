@@ -24,8 +24,8 @@ Tensor narrowed(const Tensor& tensor, size_t dim, int64_t start, int64_t length,
 }
 
 Tensor selected(const Tensor& tensor, size_t dim, int64_t index) {
-  return restrided(tensor, spliced(tensor.sizes(), dim, 1, {}), spliced(tensor.strides(), dim, 1, {}),
-                   index * tensor.strides()[dim]);
+  return restrided(tensor, spliced(tensor.sizes(), dim, 1, {}),
+                   spliced(tensor.strides(), dim, 1, {}), index * tensor.strides()[dim]);
 }
 
 Tensor unsqueezed(const Tensor& tensor, size_t dim) {

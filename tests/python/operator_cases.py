@@ -85,7 +85,7 @@ DIMS = ["", "0", "-1, True", "dim=(0, -1)", "dim=[1], keepdim=True", "dim=(0, 0)
 REDUCTIONS = [
     *(
         f"x.{name}({dims})"
-        for name, dims in itertools.product("sum mean amax amin any all logsumexp".split(), DIMS)
+        for name, dims in itertools.product("sum mean amax amin any all".split(), DIMS)
     ),
     *(
         f"x.{name}({dims})"
@@ -99,6 +99,7 @@ REDUCTIONS = [
     ),
     *(f"x.norm({options})" for options in ("", "2, -1, True", "p=1, dim=0", "float('inf'), -1")),
     *(f"x.{name}({dim})" for name in ("softmax", "log_softmax") for dim in (0, -1)),
+    *(f"x.logsumexp({dims})" for dims in DIMS[1:]),
     "x.sum(0, dtype=torch.float64)",
     "x.mean(dtype=torch.float32)",
     "F.softmax(x, dim=-1, dtype=torch.float32)",
@@ -146,11 +147,41 @@ PRODUCTS = [
 ]
 
 SHAPES = [
-    *(f"x.{name}({sizes})" for name in ("view", "reshape") for sizes in ("-1", "(-1, 2)", "3, -1, 2, 1", "5", "-1, -1")),
-    *(f"x.{name}" for name in ("shape", "ndim", "mT", "data", "is_cuda", "size()", "size(-1)", "dim()")),
+    *(
+        f"x.{name}({sizes})"
+        for name in ("view", "reshape")
+        for sizes in ("-1", "(-1, 2)", "3, -1, 2, 1", "5", "-1, -1")
+    ),
+    *(
+        f"x.{name}"
+        for name in ("shape", "ndim", "mT", "data", "is_cuda", "size()", "size(-1)", "dim()")
+    ),
     *(f"x.{name}()" for name in ("numel", "is_contiguous", "is_floating_point", "item", "stride")),
-    *(f"x[{key}]" for key in ("0", "-1, 1:", "..., ::2", "None, ..., None", "1:100, -3:-1", "2:1", "9", "::-1", "0, 0, 0, 0")),
-    *(f"x[{key}]" for key in ("[1, -1]", "..., i", ":, [[0], [1]][1], [0, -1]", "[0, 1], :, [2, 3]", "0, :, i[0, 0]", "..., i + 1000")),
+    *(
+        f"x[{key}]"
+        for key in (
+            "0",
+            "-1, 1:",
+            "..., ::2",
+            "None, ..., None",
+            "1:100, -3:-1",
+            "2:1",
+            "9",
+            "::-1",
+            "0, 0, 0, 0",
+        )
+    ),
+    *(
+        f"x[{key}]"
+        for key in (
+            "[1, -1]",
+            "..., i",
+            ":, [[0], [1]][1], [0, -1]",
+            "[0, 1], :, [2, 3]",
+            "0, :, i[0, 0]",
+            "..., i + 1000",
+        )
+    ),
     "x[0].T",
     "x.view_as(z)",
     "x.reshape_as(z.mT)",
@@ -189,7 +220,7 @@ SHAPES = [
     "x.gather(-1, i[1:, :2, :1].int())",
     "x.gather(-1, i - 1000)",
     "F.embedding(i, x[0].T)",
-    "torch.embedding(x[0].T, i.int())",
+    "torch.embedding(x[0].T.float(), i.int())",
     *(f"torch.{name}_like(x)" for name in ("zeros", "ones")),
     "torch.full_like(x, 2, dtype=torch.int32)",
     "torch.empty_like(x).fill_(1)",

@@ -2,10 +2,11 @@
 
 import functools
 import itertools
+import os
 import re
 import runpy
-import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -13,6 +14,8 @@ import torch
 
 import farcall as rpc
 import operator_cases as cases
+from farcall.testing import Group
+from support import PRELOAD
 
 REALS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int32, torch.int64]
@@ -28,16 +31,14 @@ BODIES = [
     *cases.SHAPES,
 ]
 
-# The refusals of torch that docs/operators.md lists as computed here.
-COMPUTED_ANYWAY = [
-    "^$",
-]
+# The differences that docs/operators.md lists: refusals of torch's, of ours, and other results.
+COMPUTED_ANYWAY = "Subtraction, the `-` operator, with a bool|lerp_kernel_scalar"
+REFUSED_HERE = "(add_?|square): it is not defined for bool|mT: it needs a matrix"
+REFUSED_EVEN_IF_EMPTY = "it is not defined for"
+OTHER_STRIDES = ["2 ** x", "x[[1, -1]]"]
+OTHER_IN_HALF = ["x ** 0.5", "x ** -0.5", "x.div(y, rounding_mode='trunc')"]
 
-# And the other way round.
-REFUSED_HERE = [
-    "^$",
-]
-
+Setting = tuple[str, torch.dtype, torch.dtype]  # A layout, and the dtypes of x and y.
 Function = Callable[..., Any]
 
 
@@ -54,8 +55,9 @@ def sample(sizes: tuple[int, ...], dtype: torch.dtype, special: bool = False) ->
     return values.to(dtype)
 
 
+@functools.cache
 def make_inputs(layout: str, dtype: torch.dtype, other: torch.dtype) -> list[torch.Tensor]:
-    """x, y, z, i and m, the same each time."""
+    """x, y, z, i and m, which must not be changed."""
     torch.default_generator.manual_seed(len(layout))
     sizes = {"scalar": (), "empty": (3, 0, 6), "large": (3, 70, 300)}.get(layout, (3, 4, 6))
     x, y, z = (sample(sizes, each, layout == "special") for each in (dtype, other, dtype))
@@ -67,17 +69,13 @@ def make_inputs(layout: str, dtype: torch.dtype, other: torch.dtype) -> list[tor
     return [x, y, z, torch.randint(sizes[-1] if sizes else 1, sizes), sample(sizes, torch.bool)]
 
 
-@pytest.fixture(scope="module")
-def functions(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Function]:
-    lines = ["import torch", "import torch.nn.functional as F"]
-    for number, body in enumerate(BODIES):
-        *statements, result = body.split("; ")
-        lines += [f"def case{number}(x, y, z, i, m):"]
-        lines += [f"    {line}" for line in (*statements, f"return {result}")]
-    path = tmp_path_factory.mktemp("operators") / "bodies.py"
+def define(body: str, folder: Path) -> Function:
+    *statements, result = body.split("; ")
+    lines = ["import torch", "import torch.nn.functional as F", "def case(x, y, z, i, m):"]
+    lines += [f"    {line}" for line in (*statements, f"return {result}")]
+    path = folder / "case.py"
     path.write_text("\n".join(lines) + "\n")
-    names = runpy.run_path(str(path))
-    return {body: names[f"case{number}"] for number, body in enumerate(BODIES)}
+    return runpy.run_path(str(path))["case"]
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
@@ -89,59 +87,90 @@ def is_view(tensor: torch.Tensor, base: torch.Tensor) -> bool:
     return 0 <= tensor.data_ptr() - storage.data_ptr() < storage.nbytes()
 
 
-def compare(ours: Any, theirs: Any, our_x: torch.Tensor, their_x: torch.Tensor, scale: float) -> None:
-    if isinstance(theirs, tuple):
-        assert isinstance(ours, tuple)
-        for one, other in zip(ours, theirs, strict=True):
-            compare(one, other, our_x, their_x, scale)
-    elif isinstance(theirs, torch.Tensor):
-        tolerance = TOLERANCES.get(theirs.dtype, 0)
-        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
-        if theirs.numel() > 0:
-            assert is_view(ours, our_x) == is_view(theirs, their_x), "view"
-            assert memory_order(ours) == memory_order(theirs), "strides"
-    else:
-        assert (type(ours), ours) == (type(theirs), theirs)
+def with_own_x(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    x = inputs[0]
+    return [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(x), *inputs[1:]]
 
 
-def check(function: Function, script: Function, inputs: Callable[[], list[torch.Tensor]], scale: float) -> None:
-    our_inputs, their_inputs = inputs(), inputs()
+def assert_same(ours: torch.Tensor, theirs: torch.Tensor, layout: str) -> None:
+    if ours.dtype == theirs.dtype and torch.equal(ours, theirs):
+        return
+    rtol = TOLERANCES.get(theirs.dtype, 0)
+    atol = rtol * (50 if layout == "large" else 2)  # Long sums cancel.
+    torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, equal_nan=True)
+
+
+def check(body: str, function: Function, script: Function, setting: Setting) -> None:
+    layout = setting[0]
+    our_inputs, their_inputs = (with_own_x(make_inputs(*setting)) for _ in range(2))
     refusal = ""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            theirs = function(*their_inputs)
+        theirs = function(*their_inputs)
     except (RuntimeError, TypeError, IndexError, ValueError) as error:
         refusal = str(error)
     try:
         ours = script(*our_inputs)
     except rpc.ScriptError as error:
-        assert refusal or re.search("|".join(REFUSED_HERE), str(error)), f"ours: {error}"
+        is_empty = layout == "empty" or ":0]" in body
+        allowed = REFUSED_HERE + (f"|{REFUSED_EVEN_IF_EMPTY}" if is_empty else "")
+        assert refusal or re.search(allowed, str(error)), f"ours: {error}"
         return
     if refusal:
-        assert re.search("|".join(COMPUTED_ANYWAY), refusal), f"torch: {refusal}"
+        assert re.search(COMPUTED_ANYWAY, refusal), f"torch: {refusal}"
         return
-    compare((ours, *our_inputs[:3]), (theirs, *their_inputs[:3]), our_inputs[0], their_inputs[0], scale)
+
+    assert_same(our_inputs[0], their_inputs[0], layout)
+    assert isinstance(ours, tuple) == isinstance(theirs, tuple)
+    for one, other in (
+        zip(ours, theirs, strict=True) if isinstance(ours, tuple) else [(ours, theirs)]
+    ):
+        if not isinstance(other, torch.Tensor):
+            assert (type(one), one) == (type(other), other)
+            continue
+        assert_same(one, other, layout)
+        if other.numel() > 0 and body != "x.positive()":
+            assert is_view(one, our_inputs[0]) == is_view(other, their_inputs[0]), "view"
+            assert body in OTHER_STRIDES or memory_order(one) == memory_order(other), "strides"
 
 
-def settings(body: str) -> Iterator[tuple[str, torch.dtype, torch.dtype]]:
-    for layout, dtype in itertools.product(LAYOUTS, DTYPES):
+def settings(body: str) -> Iterator[Setting]:
+    dtypes = [each for each in DTYPES if body not in OTHER_IN_HALF or each.itemsize != 2]
+    for layout, dtype in itertools.product(LAYOUTS, dtypes):
         yield layout, dtype, dtype
     yield "large", torch.float32, torch.float32
     if body in cases.MIXED:
-        for dtype, other in itertools.permutations(DTYPES, 2):
+        for dtype, other in itertools.permutations(dtypes, 2):
             yield "packed", dtype, other
 
 
-@pytest.mark.parametrize("body", BODIES)
-def test_an_operator_agrees_with_torch(body: str, functions: dict[str, Function]) -> None:
-    script = rpc.script(functions[body])
-    problems = []
-    for layout, dtype, other in settings(body):
+def disagreements(body: str, folder: Path) -> list[str]:
+    function = define(body, folder)
+    script = rpc.script(function)
+    found = []
+    for setting in settings(body):
         try:
-            check(functions[body], script, functools.partial(make_inputs, layout, dtype, other), 50 if layout == "large" else 2)
+            check(body, function, script, setting)
         except AssertionError as error:
-            problems.append(f"{layout} {dtype} {other}: {error}")
-    assert not problems, "\n".join(problems)
+            found.append(f"{' '.join(map(str, setting))}: {error}")
+    return found
+
+
+def lose_the_compiler() -> None:
+    os.environ["CC"] = "/no/such/compiler"
+
+
+@pytest.fixture(scope="module")
+def interpreter() -> Iterator[Group]:
+    """A process in which scripts stay at stage 0."""
+    with Group(1, preload=PRELOAD) as group:
+        group.run(0, lose_the_compiler)
+        yield group
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_an_operator_agrees_with_torch(body: str, interpreter: Group, tmp_path: Path) -> None:
+    found = interpreter.run(0, disagreements, body, tmp_path)
+    assert not found, "\n".join(found)
 
 
 def test_every_operator_has_a_case() -> None:

@@ -21,8 +21,9 @@ constexpr int kTransposed = 112;
 
 template <class T>
 struct Routines {
-  void (*gemm)(int order, int left_form, int right_form, int m, int n, int k, T alpha, const T* left,
-               int left_stride, const T* right, int right_stride, T beta, T* out, int out_stride);
+  void (*gemm)(int order, int left_form, int right_form, int m, int n, int k, T alpha,
+               const T* left, int left_stride, const T* right, int right_stride, T beta, T* out,
+               int out_stride);
   void (*gemv)(int order, int form, int rows, int columns, T alpha, const T* matrix, int stride,
                const T* vector, int vector_stride, T beta, T* out, int out_stride);
 };
@@ -99,7 +100,9 @@ template <class T>
 void multiply_by_column(const Routines<T>& routines, const Matrix<T>& out, const Matrix<T>& matrix,
                         const Matrix<T>& column) {
   const Stored<T> stored(matrix);
-  const auto stride = [](const Matrix<T>& vector) { return vector.rows == 1 ? 1 : vector.row_stride; };
+  const auto stride = [](const Matrix<T>& vector) {
+    return vector.rows == 1 ? 1 : vector.row_stride;
+  };
   // Some versions multiply what was there by 0, which keeps a NaN.
   for (int64_t i = 0; i < out.rows; ++i) out.data[i * out.row_stride] = 0;
   routines.gemv(kRowMajor, stored.form, stored.rows.rows, stored.rows.columns, 1, matrix.data,

@@ -33,37 +33,52 @@ T normalised(T value) {
   return std::is_same_v<T, uint8_t> ? value != 0 : value;
 }
 
-template <class T, class Result, size_t kOperands, class Element>
+// The last `kSingles` operands are one element each.
+template <class T, class Result, size_t kOperands, size_t kSingles, class Element>
 int run_block(int64_t count, void* const* data) {
+  constexpr size_t kPacked = kOperands - kSingles;
   int fault = 0;
   const T* a = static_cast<const T*>(data[0]);
   const T* b = static_cast<const T*>(data[kOperands > 1 ? 1 : 0]);
   const T* c = static_cast<const T*>(data[kOperands - 1]);
+  const T single_b = *b;
+  const T single_c = *c;
   auto* result = static_cast<Result*>(data[kOperands]);
   // The result may be an operand, but never overlaps one in part.
 #pragma GCC ivdep
   for (int64_t i = 0; i < count; ++i) {
-    result[i] = Element()(normalised(a[i]), normalised(b[i]), normalised(c[i]), fault);
+    result[i] = Element()(normalised(a[i]), normalised(kPacked > 1 ? b[i] : single_b),
+                          normalised(kPacked > 2 ? c[i] : single_c), fault);
   }
   return fault;
 }
 
+template <class T, class Result, size_t kOperands, class Element>
+consteval Formula formula_of(DType dtype, std::string_view expression) {
+  constexpr bool kGivesBool = std::is_same_v<Result, bool>;
+  using Stored = std::conditional_t<kGivesBool, uint8_t, T>;
+  Formula formula{{},        dtype,     expression, run_block<T, Stored, kOperands, 0, Element>,
+                  kOperands, kGivesBool};
+  if constexpr (std::is_same_v<T, float> &&
+                kOperands > 1) {  // Others are not worth the build time.
+    formula.with_singles[0] = run_block<T, Stored, kOperands, 1, Element>;
+    if constexpr (kOperands > 2)
+      formula.with_singles[1] = run_block<T, Stored, kOperands, 2, Element>;
+  }
+  return formula;
+}
+
 // Each expression is used twice: as text for generated kernels, and as code for the interpreter.
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define FORMULA(Working, Result, dtype, expression)                                        \
-  Formula {                                                                                \
-    {}, dtype, #expression,                                                                \
-        run_block<Working, std::conditional_t<std::is_same_v<Result, bool>, uint8_t, Working>, \
-                  operands_in(#expression),                                                \
-                  decltype([](Working a, Working b, Working c, int& fault)                 \
-                               __attribute__((always_inline)) {                            \
-                    using T [[maybe_unused]] = Working;                                    \
-                    return (void)a, (void)b, (void)c, (void)fault, (expression);           \
-                  })>,                                                                     \
-        operands_in(#expression), std::is_same_v<Result, bool>                             \
-  }
+#define FORMULA(Working, Result, dtype, expression)                                          \
+  formula_of<Working, Result, operands_in(#expression), decltype([                           \
+             ](Working a, Working b, Working c, int& fault) __attribute__((always_inline)) { \
+               using T [[maybe_unused]] = Working;                                           \
+               return (void)a, (void)b, (void)c, (void)fault, (expression);                  \
+             })>(dtype, #expression)
 // NOLINTEND(bugprone-macro-parentheses)
-#define REAL(e) FORMULA(float, float, DType::kFloat32, e), FORMULA(double, double, DType::kFloat64, e)
+#define REAL(e) \
+  FORMULA(float, float, DType::kFloat32, e), FORMULA(double, double, DType::kFloat64, e)
 #define INTEGER(e) FORMULA(int64_t, int64_t, DType::kInt64, e)
 #define BOOLEAN(e) FORMULA(uint8_t, uint8_t, DType::kBool, e)
 #define NUMERIC(e) REAL(e), INTEGER(e)
@@ -71,8 +86,10 @@ int run_block(int64_t count, void* const* data) {
 #define ANY(e) NUMERIC(e), BOOLEAN(e)
 
 // The same for predicates, which give bool.
-#define REAL_TEST(e) FORMULA(float, bool, DType::kFloat32, e), FORMULA(double, bool, DType::kFloat64, e)
-#define BITWISE_TEST(e) FORMULA(int64_t, bool, DType::kInt64, e), FORMULA(uint8_t, bool, DType::kBool, e)
+#define REAL_TEST(e) \
+  FORMULA(float, bool, DType::kFloat32, e), FORMULA(double, bool, DType::kFloat64, e)
+#define BITWISE_TEST(e) \
+  FORMULA(int64_t, bool, DType::kInt64, e), FORMULA(uint8_t, bool, DType::kBool, e)
 #define ANY_TEST(e) REAL_TEST(e), BITWISE_TEST(e)
 
 }  // namespace

@@ -22,8 +22,9 @@ class Gather {
         step_(step_bytes(source, dim, out.rank())) {
     const size_t rank = out.rank();
     for (size_t i = rank; i-- > 0;) {
-      nest_.add(out.sizes()[i], {step_bytes(out, i, rank), i == dim ? 0 : step_bytes(source, i, rank),
-                                 step_bytes(index, i, rank)});
+      nest_.add(out.sizes()[i],
+                {step_bytes(out, i, rank), i == dim ? 0 : step_bytes(source, i, rank),
+                 step_bytes(index, i, rank)});
     }
     nest_.arrange();
   }
@@ -63,7 +64,8 @@ class Gather {
     alignas(64) char picked[kBlockLength * sizeof(double)];
     const auto pick = [&]<class T>(T) {
       for (int64_t i = 0; i < length; ++i) {
-        std::memcpy(picked + i * sizeof(T), from + i * nest_.step(1) + indices[i] * step_, sizeof(T));
+        std::memcpy(picked + i * sizeof(T), from + i * nest_.step(1) + indices[i] * step_,
+                    sizeof(T));
       }
     };
     const size_t bytes = element_bytes(source_.dtype());

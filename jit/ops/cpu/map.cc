@@ -36,8 +36,17 @@ class Map {
 
     result_dtype_ = formula.gives_bool ? DType::kBool : formula.dtype;
     writes_directly_ = out_dtype_ == result_dtype_ && is_packed(0, out_dtype_);
-    if (!writes_directly_) max_length_ = kBlockLength;
     for (size_t i = 0; i < operands.size(); ++i) place(i, operands[i]);
+    for (size_t i = operands.size() - 1, singles = 0; i > 0; --i, ++singles) {
+      if (formula.with_singles[singles] == nullptr || nest_.step(i + 1) != 0 || !is_as_wanted(i))
+        break;
+      function_ = formula.with_singles[singles];
+      inputs_[i].read_directly = true;
+    }
+    const bool needs_blocks =
+        !writes_directly_ || std::any_of(inputs_.begin(), inputs_.begin() + operands.size(),
+                                         [](const Input& input) { return !input.read_directly; });
+    max_length_ = needs_blocks ? kBlockLength : INT64_MAX;
   }
 
   // False after a fault.
@@ -62,6 +71,10 @@ class Map {
            nest_.step(tensor) == static_cast<int64_t>(element_bytes(dtype));
   }
 
+  bool is_as_wanted(size_t i) const {
+    return inputs_[i].dtype == formula_.dtype && inputs_[i].rounded_to == formula_.dtype;
+  }
+
   void place(size_t i, const Operand& operand) {
     Input& input = inputs_[i];
     input.rounded_to = operand.rounded_to;
@@ -73,9 +86,7 @@ class Map {
       input.dtype = operand.rounded_to;
       store_number(input.number, input.dtype, *operand.value);
     }
-    input.read_directly = input.dtype == formula_.dtype && input.rounded_to == formula_.dtype &&
-                          is_packed(i + 1, input.dtype);
-    if (!input.read_directly) max_length_ = kBlockLength;
+    input.read_directly = is_as_wanted(i) && is_packed(i + 1, input.dtype);
   }
 
   void run(int64_t begin, int64_t end) {
@@ -96,7 +107,7 @@ class Map {
         }
       }
       data[count] = writes_directly_ ? out_ + offsets[0] : blocks[count].bytes;
-      fault |= formula_.function(length, data.data());
+      fault |= function_(length, data.data());
       if (writes_directly_) return;
       convert_and_spread(out_ + offsets[0], out_dtype_, nest_.step(0), data[count], result_dtype_,
                          length);
@@ -116,11 +127,12 @@ class Map {
   }
 
   const Formula& formula_;
+  BlockFunction function_ = formula_.function;
   char* const out_;
   const DType out_dtype_;
   DType result_dtype_;
   bool writes_directly_;
-  int64_t max_length_ = INT64_MAX;
+  int64_t max_length_;
   std::array<Input, kMaxOperands> inputs_;
   std::atomic<bool> faulted_ = false;
   Nest<kMaxOperands + 1> nest_;  // Over the output, and then the inputs.
@@ -169,7 +181,8 @@ void copy(const Tensor& out, const Value& source) {
                                      tensor != nullptr ? step_bytes(*tensor, dim, out.rank()) : 0});
   }
   copy.nest.arrange();
-  parallel_for(copy.nest.count(), kGrain, [&](int64_t begin, int64_t end) { copy.run(begin, end); });
+  parallel_for(copy.nest.count(), kGrain,
+               [&](int64_t begin, int64_t end) { copy.run(begin, end); });
 }
 
 }  // namespace farcall::detail::jit::cpu

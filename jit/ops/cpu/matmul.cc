@@ -14,8 +14,9 @@ constexpr int64_t kSliceMultiple = 16;          // Of rows or columns, which sui
 template <class T>
 Matrix<T> matrix_of(const Tensor& tensor, int64_t offset_bytes) {
   const size_t row = tensor.rank() - 2;
-  return {reinterpret_cast<T*>(static_cast<char*>(tensor.data()) + offset_bytes), tensor.sizes()[row],
-          tensor.sizes()[row + 1], tensor.strides()[row], tensor.strides()[row + 1]};
+  return {reinterpret_cast<T*>(static_cast<char*>(tensor.data()) + offset_bytes),
+          tensor.sizes()[row], tensor.sizes()[row + 1], tensor.strides()[row],
+          tensor.strides()[row + 1]};
 }
 
 template <class T>
@@ -81,7 +82,8 @@ void multiply_batch(const Tensor& out, const Tensor& left, const Tensor& right) 
   const double products = static_cast<double>(rows * columns) * left.sizes()[rank - 1];
   const bool may_share = std::is_integral_v<T> || blas_is_single_threaded();
   const int64_t wanted = may_share ? (thread_count() - 1) / batch.count() + 1 : 1;
-  const auto worthwhile = static_cast<int64_t>(std::clamp<double>(products / kProductsPerThread, 1, wanted));
+  const auto worthwhile =
+      static_cast<int64_t>(std::clamp<double>(products / kProductsPerThread, 1, wanted));
   const int64_t length = ((side - 1) / (worthwhile * kSliceMultiple) + 1) * kSliceMultiple;
   const int64_t slices = (side - 1) / length + 1;
 

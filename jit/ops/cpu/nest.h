@@ -45,7 +45,8 @@ class Nest {
     }
     depth_ = last + 1;
     // A strided run costs less than many of two or three elements.
-    if (depth_ > 1 && levels_[0].size < 4 && levels_[1].size > 16) std::swap(levels_[0], levels_[1]);
+    if (depth_ > 1 && levels_[0].size < 4 && levels_[1].size > 16)
+      std::swap(levels_[0], levels_[1]);
   }
 
   int64_t count() const {

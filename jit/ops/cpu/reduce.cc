@@ -12,8 +12,8 @@
 namespace farcall::detail::jit::cpu {
 namespace {
 
-constexpr int64_t kTile = 1024;      // Totals that are kept at once.
-constexpr int64_t kMaxChain = 128;   // Runs or rows that are folded one after another.
+constexpr int64_t kTile = 1024;        // Totals that are kept at once.
+constexpr int64_t kMaxChain = 128;     // Runs or rows that are folded one after another.
 constexpr int64_t kMaxRowPart = 4096;  // Which vector lanes share.
 
 class Reducer {
@@ -96,14 +96,20 @@ class Reducer {
 
   void fold_row(char* total, const char* from, int64_t begin, int64_t end) const {
     const int64_t step = reduced_.step(0);
+    if (is_packed(step) && end <= reduced_.run_length()) {
+      return loops_.row(total, from + begin * step, end - begin, true);
+    }
     Block block;
     bool first = true;
-    reduced_.walk(begin, end, is_packed(step) ? INT64_MAX : kTile, [&](const auto& at, int64_t length) {
-      loops_.row(total, packed(block, from + at[0], step, length), length, std::exchange(first, false));
-    });
+    reduced_.walk(begin, end, is_packed(step) ? INT64_MAX : kTile,
+                  [&](const auto& at, int64_t length) {
+                    loops_.row(total, packed(block, from + at[0], step, length), length,
+                               std::exchange(first, false));
+                  });
   }
 
-  void fold_columns(char* totals, const char* from, int64_t count, int64_t begin, int64_t end) const {
+  void fold_columns(char* totals, const char* from, int64_t count, int64_t begin,
+                    int64_t end) const {
     Block block;
     bool first = true;
     reduced_.walk(begin, end, 1, [&](const auto& at, int64_t /*length*/) {

@@ -9,8 +9,12 @@ struct CheapPower {
   double exponent;
   std::string_view formula;
 };
-constexpr std::array<CheapPower, 6> kCheapPowers{{{2, "square"}, {3, "_cube"}, {0.5, "sqrt"},
-    {-0.5, "rsqrt"}, {-1, "reciprocal"}, {-2, "_inverse_square"}}};
+constexpr std::array<CheapPower, 6> kCheapPowers{{{2, "square"},
+                                                  {3, "_cube"},
+                                                  {0.5, "sqrt"},
+                                                  {-0.5, "rsqrt"},
+                                                  {-1, "reciprocal"},
+                                                  {-2, "_inverse_square"}}};
 
 // Its place in kCheapPowers, or -1.
 Value cheap_power(std::span<const Value> exponent) {
@@ -73,7 +77,8 @@ Value zero_beside_diagonal(const Call& call, std::string_view relation) {
   const int64_t shift = std::clamp(call.integer("diagonal"), -rows, columns);
   Tensor diagonal = unsqueezed(compute.count(rows, input.device()), 1);
   if (shift != 0) diagonal = compute.map("add", DType::kInt64, {diagonal, shift});
-  const Tensor mask = compute.map(relation, DType::kInt64, {compute.count(columns, input.device()), diagonal});
+  const Tensor mask =
+      compute.map(relation, DType::kInt64, {compute.count(columns, input.device()), diagonal});
   return call.finish("masked_fill", {input, mask, false});
 }
 
@@ -86,8 +91,10 @@ Composites arithmetic_operators() {
        [](const Call& call) { return add_scaled(call, "_add_product"); }, kAlsoInPlace},
       {"addcdiv(input, tensor1, tensor2, *, value=None)",
        [](const Call& call) { return add_scaled(call, "_add_quotient"); }, kAlsoInPlace},
-      {"tril(input, diagonal=0)", [](const Call& call) { return zero_beside_diagonal(call, "gt"); }, kAlsoInPlace},
-      {"triu(input, diagonal=0)", [](const Call& call) { return zero_beside_diagonal(call, "lt"); }, kAlsoInPlace},
+      {"tril(input, diagonal=0)", [](const Call& call) { return zero_beside_diagonal(call, "gt"); },
+       kAlsoInPlace},
+      {"triu(input, diagonal=0)", [](const Call& call) { return zero_beside_diagonal(call, "lt"); },
+       kAlsoInPlace},
   };
 }
 

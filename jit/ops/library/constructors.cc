@@ -24,13 +24,15 @@ Tensor empty_as_asked(const Call& call, const Dims& sizes, DType dtype, Device d
 template <Fill kFill>
 Value of_sizes(const Call& call) {
   const Type type = kFill == Fill::kGiven ? type_of(call.number("fill_value")) : type_of(0.0);
-  return filled<kFill>(call, empty_as_asked(call, call.integers("size"), promote({&type, 1}), Device::cpu()));
+  return filled<kFill>(
+      call, empty_as_asked(call, call.integers("size"), promote({&type, 1}), Device::cpu()));
 }
 
 template <Fill kFill>
 Value beside(const Call& call) {
   const Tensor& model = call.tensor("input");
-  return filled<kFill>(call, empty_as_asked(call, call.integers("size"), model.dtype(), model.device()));
+  return filled<kFill>(call,
+                       empty_as_asked(call, call.integers("size"), model.dtype(), model.device()));
 }
 
 template <Fill kFill>
@@ -74,11 +76,15 @@ Value arange(const Call& call) {
   return compute.cast(compute.map("_add_product", exact, {range[0], places, range[2]}), dtype);
 }
 
-void collect_numbers(const Value& data, const Dims& sizes, size_t dim, std::vector<const Value*>& numbers) {
-  if (dim == sizes.size() && type_of(data).kind == Type::Kind::kNumber) return numbers.push_back(&data);
+void collect_numbers(const Value& data, const Dims& sizes, size_t dim,
+                     std::vector<const Value*>& numbers) {
+  if (dim == sizes.size() && type_of(data).kind == Type::Kind::kNumber)
+    return numbers.push_back(&data);
   if (dim == sizes.size() || !is_sequence(data) || std::ssize(data.items()) != sizes[dim]) {
-    refuse("'data' must be a number, or nested lists of numbers with equal lengths, but holds a {} "
-           "that does not fit the sizes {}", kind_name(data), to_string(sizes));
+    refuse(
+        "'data' must be a number, or nested lists of numbers with equal lengths, but holds a {} "
+        "that does not fit the sizes {}",
+        kind_name(data), to_string(sizes));
   }
   for (const Value& item : data.items()) collect_numbers(item, sizes, dim + 1, numbers);
 }

@@ -32,7 +32,8 @@ Value to(const Call& call) {
       dtype = call.dtype("target", dtype);
     }
   }
-  return converted(call, call.dtype("dtype", dtype), call.device("device", device), call.flag("copy"));
+  return converted(call, call.dtype("dtype", dtype), call.device("device", device),
+                   call.flag("copy"));
 }
 
 Value type_as(const Call& call) {
@@ -40,7 +41,9 @@ Value type_as(const Call& call) {
   return converted(call, other.dtype(), other.device());
 }
 
-Value to_cpu(const Call& call) { return converted(call, call.tensor("input").dtype(), Device::cpu()); }
+Value to_cpu(const Call& call) {
+  return converted(call, call.tensor("input").dtype(), Device::cpu());
+}
 
 Value clone(const Call& call) {
   const Tensor& input = call.tensor("input");

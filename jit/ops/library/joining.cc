@@ -29,7 +29,8 @@ Value cat(const Call& call) {
   for (const Tensor& part : parts) {
     if (!counts(part)) continue;
     if (part.rank() != sizes.size() || spliced(part.sizes(), dim, 1, {sizes[dim]}) != sizes) {
-      refuse("the sizes {} and {} differ outside dimension {}", to_string(model->sizes()), to_string(part.sizes()), dim);
+      refuse("the sizes {} and {} differ outside dimension {}", to_string(model->sizes()),
+             to_string(part.sizes()), dim);
     }
     sizes[dim] = checked_sum(sizes[dim], part.sizes()[dim]);
   }
@@ -47,7 +48,8 @@ Value stack(const Call& call) {
   const std::vector<Tensor> parts = call.tensors("tensors");
   const Dims& sizes = parts[0].sizes();
   for (const Tensor& part : parts) {
-    if (part.sizes() != sizes) refuse("the sizes {} and {} differ", to_string(sizes), to_string(part.sizes()));
+    if (part.sizes() != sizes)
+      refuse("the sizes {} and {} differ", to_string(sizes), to_string(part.sizes()));
   }
   const size_t dim = call.dim("dim", sizes.size() + 1);
   Tensor out = empty_for(call.compute(), spliced(sizes, dim, 0, {std::ssize(parts)}), parts);
@@ -80,7 +82,8 @@ Value repeat(const Call& call) {
   const Tensor& input = call.tensor("input");
   const Dims repeats = call.integers("repeats");
   if (repeats.size() < input.rank()) {
-    refuse("the repeats {} are too few for the sizes {}", to_string(repeats), to_string(input.sizes()));
+    refuse("the repeats {} are too few for the sizes {}", to_string(repeats),
+           to_string(input.sizes()));
   }
   const size_t added = repeats.size() - input.rank();
   Dims sizes;
@@ -100,10 +103,11 @@ Value repeat(const Call& call) {
 Value repeat_interleave(const Call& call) {
   const Tensor& input = call.tensor("input");
   const int64_t repeats = call.integer("repeats");
+  const size_t dim = call.has("dim") ? call.dim("dim", input.rank()) : 0;
   const bool flat = !call.has("dim") || input.rank() == 0;
-  const size_t after = flat ? input.rank() : call.dim("dim", input.rank()) + 1;
+  const size_t after = flat ? input.rank() : dim + 1;
   Dims sizes = flat ? Dims{input.numel()} : input.sizes();
-  int64_t& size = sizes[flat ? 0 : after - 1];
+  int64_t& size = sizes[dim];
   size = times(size, repeats);
   return repeated(call.compute(), input, sizes, spliced(input.sizes(), after, 0, {repeats}),
                   spliced(input.strides(), after, 0, {0}));

@@ -46,11 +46,13 @@ class Targets {
       terms = compute_.map("mul", working_, {terms, weights});
     }
     const DType dtype = input_.dtype();
-    terms = compute_.map("where", summary == Summary::kNone ? dtype : working_, {counted_, terms, 0});
+    terms =
+        compute_.map("where", summary == Summary::kNone ? dtype : working_, {counted_, terms, 0});
     if (summary == Summary::kNone) return selected(terms, dim_, 0);
     if (summary == Summary::kSum) return total(compute_, terms, dtype);
     const Tensor shares = compute_.map("where", working_, {counted_, weights, 0});
-    return compute_.map("div", dtype, {total(compute_, terms, working_), total(compute_, shares, working_)});
+    return compute_.map("div", dtype,
+                        {total(compute_, terms, working_), total(compute_, shares, working_)});
   }
 
  private:
@@ -58,10 +60,12 @@ class Targets {
     const Tensor& target = call_.tensor("target");
     require_same_device(input_.device(), target.device());
     if (!is_integer(target.dtype())) {
-      refuse("'target' must hold class indices, but is {}. Probabilities are not supported.", to_string(target.dtype()));
+      refuse("'target' must hold class indices, but is {}. Probabilities are not supported.",
+             to_string(target.dtype()));
     }
     if (input_.rank() == 0 || spliced(input_.sizes(), dim_, 1, {}) != target.sizes()) {
-      refuse("a target of sizes {} does not fit an input of sizes {}", to_string(target.sizes()), to_string(input_.sizes()));
+      refuse("a target of sizes {} does not fit an input of sizes {}", to_string(target.sizes()),
+             to_string(input_.sizes()));
     }
     return unsqueezed(target, dim_);
   }
@@ -74,7 +78,8 @@ class Targets {
   const Tensor& checked_weight() const {
     const Tensor& weight = call_.real_tensor("weight");
     if (weight.sizes() != Dims{input_.sizes()[dim_]}) {
-      refuse("a weight of sizes {} does not fit {} classes", to_string(weight.sizes()), input_.sizes()[dim_]);
+      refuse("a weight of sizes {} does not fit {} classes", to_string(weight.sizes()),
+             input_.sizes()[dim_]);
     }
     return weight;
   }
@@ -91,7 +96,8 @@ class Targets {
 
 Value nll_loss(const Call& call) {
   const Targets targets(call);
-  return targets.summarise(call.compute().map("neg", working_dtype(targets.input().dtype()), {targets.picked()}));
+  return targets.summarise(
+      call.compute().map("neg", working_dtype(targets.input().dtype()), {targets.picked()}));
 }
 
 Value cross_entropy(const Call& call) {
@@ -100,8 +106,10 @@ Value cross_entropy(const Call& call) {
   const Tensor& input = targets.input();
   const Axes axes = targets.axes();
   const double smoothing = call.real("label_smoothing");
-  if (smoothing < 0 || smoothing > 1) refuse("'label_smoothing' must be from 0 to 1, but is {}", smoothing);
-  if (smoothing != 0 && call.has("weight")) refuse("it takes 'weight' or 'label_smoothing', but not both");
+  if (smoothing < 0 || smoothing > 1)
+    refuse("'label_smoothing' must be from 0 to 1, but is {}", smoothing);
+  if (smoothing != 0 && call.has("weight"))
+    refuse("it takes 'weight' or 'label_smoothing', but not both");
 
   const Tensor picked = targets.picked();
   const DType working = working_dtype(input.dtype());
@@ -126,8 +134,9 @@ Value mse_loss(const Call& call) {
   const DType dtype = promote(types);
   const Summary summary = summary_of(call);
   const DType working = working_dtype(dtype);
-  const Tensor terms = compute.map("_squared_difference", summary == Summary::kNone ? dtype : working,
-                                   {call["input"], call["target"]});
+  const Tensor terms =
+      compute.map("_squared_difference", summary == Summary::kNone ? dtype : working,
+                  {call["input"], call["target"]});
   if (summary == Summary::kNone) return terms;
   if (summary == Summary::kSum) return total(compute, terms, dtype);
   return compute.map("div", dtype, {total(compute, terms, working), terms.numel()});
@@ -137,7 +146,9 @@ Value mse_loss(const Call& call) {
 
 Composites losses() {
   return {
-      {"cross_entropy(input, target, weight=None, *, ignore_index=-100, reduction='mean', label_smoothing=0.0)", cross_entropy},
+      {"cross_entropy(input, target, weight=None, *, ignore_index=-100, reduction='mean', "
+       "label_smoothing=0.0)",
+       cross_entropy},
       {"nll_loss(input, target, weight=None, *, ignore_index=-100, reduction='mean')", nll_loss},
       {"mse_loss(input, target, *, reduction='mean')", mse_loss},
   };

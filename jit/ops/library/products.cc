@@ -5,12 +5,14 @@ namespace {
 
 void require_rank(const Tensor& tensor, size_t rank) {
   if (tensor.rank() == rank) return;
-  refuse("it needs a tensor of {} dimensions, but got the sizes {}. Use matmul().", rank, to_string(tensor.sizes()));
+  refuse("it needs a tensor of {} dimensions, but got the sizes {}. Use matmul().", rank,
+         to_string(tensor.sizes()));
 }
 
 void require_same_dtype(const Tensor& a, const Tensor& b) {
   if (a.dtype() == b.dtype()) return;
-  refuse("got both {} and {}. Convert the tensors to one dtype.", to_string(a.dtype()), to_string(b.dtype()));
+  refuse("got both {} and {}. Convert the tensors to one dtype.", to_string(a.dtype()),
+         to_string(b.dtype()));
 }
 
 // `out` is contiguous and has the elements of the product, whatever its sizes.
@@ -23,11 +25,15 @@ void multiply_into(const Compute& compute, const Tensor& out, const Dims& batch,
   if (right.numel() == inner * columns) {  // One tall product is faster than many short ones.
     const int64_t all_rows = left.numel() / inner;
     if (const auto tall = viewed(left, {all_rows, inner})) {
-      return compute.backend().matmul(*viewed(out, {all_rows, columns}), *tall, *viewed(right, {inner, columns}));
+      return compute.backend().matmul(*viewed(out, {all_rows, columns}), *tall,
+                                      *viewed(right, {inner, columns}));
     }
   }
-  const auto batched = [&](int64_t m, int64_t n) { return spliced(batch, batch.size(), 0, {m, n}); };
-  compute.backend().matmul(*viewed(out, batched(rows, columns)), expanded(left, batched(rows, inner)),
+  const auto batched = [&](int64_t m, int64_t n) {
+    return spliced(batch, batch.size(), 0, {m, n});
+  };
+  compute.backend().matmul(*viewed(out, batched(rows, columns)),
+                           expanded(left, batched(rows, inner)),
                            expanded(right, batched(inner, columns)));
 }
 
@@ -39,8 +45,10 @@ Tensor multiply(const Compute& compute, const Tensor& first, const Tensor& secon
   const Tensor left = first.rank() == 1 ? unsqueezed(first, 0) : first;
   const Tensor right = second.rank() == 1 ? unsqueezed(second, 1) : second;
   if (left.sizes()[left.rank() - 1] != right.sizes()[right.rank() - 2]) {
-    refuse("cannot multiply the sizes {} and {}: the columns of the first must be as many as the rows "
-           "of the second", to_string(first.sizes()), to_string(second.sizes()));
+    refuse(
+        "cannot multiply the sizes {} and {}: the columns of the first must be as many as the rows "
+        "of the second",
+        to_string(first.sizes()), to_string(second.sizes()));
   }
   Dims batch = spliced(left.sizes(), left.rank() - 2, 2, {});
   broadcast_into(batch, spliced(right.sizes(), right.rank() - 2, 2, {}));
@@ -52,11 +60,13 @@ Tensor multiply(const Compute& compute, const Tensor& first, const Tensor& secon
   return out;
 }
 
-Tensor multiply_ranks(const Call& call, const Tensor& left, size_t left_rank, const Tensor& right, size_t right_rank) {
+Tensor multiply_ranks(const Call& call, const Tensor& left, size_t left_rank, const Tensor& right,
+                      size_t right_rank) {
   require_rank(left, left_rank);
   require_rank(right, right_rank);
   if (left_rank == 3 && left.sizes()[0] != right.sizes()[0]) {
-    refuse("the batches of the sizes {} and {} differ. Use matmul().", to_string(left.sizes()), to_string(right.sizes()));
+    refuse("the batches of the sizes {} and {} differ. Use matmul().", to_string(left.sizes()),
+           to_string(right.sizes()));
   }
   return multiply(call.compute(), left, right);
 }
@@ -90,7 +100,8 @@ Value addmm(const Call& call) {
 Value linear(const Call& call) {
   const Tensor& weight = call.tensor("weight");
   if (weight.rank() != 1) require_rank(weight, 2);
-  const Tensor product = multiply(call.compute(), call.tensor("input"), transposed(weight, 0, weight.rank() - 1));
+  const Tensor product =
+      multiply(call.compute(), call.tensor("input"), transposed(weight, 0, weight.rank() - 1));
   if (!call.has("bias")) return product;
   return call.compute().map("add", product.dtype(), {product, addend(call, "bias", product)});
 }
@@ -101,11 +112,21 @@ Value outer(const Call& call) {
   return call.finish("mul", {unsqueezed(call.tensor("input"), 1), call["vec2"]});
 }
 
-Value matmul(const Call& call) { return multiply(call.compute(), call.tensor("input"), call.tensor("other")); }
-Value mm(const Call& call) { return multiply_ranks(call, call.tensor("input"), 2, call.tensor("mat2"), 2); }
-Value bmm(const Call& call) { return multiply_ranks(call, call.tensor("input"), 3, call.tensor("mat2"), 3); }
-Value mv(const Call& call) { return multiply_ranks(call, call.tensor("input"), 2, call.tensor("vec"), 1); }
-Value dot(const Call& call) { return multiply_ranks(call, call.tensor("input"), 1, call.tensor("tensor"), 1); }
+Value matmul(const Call& call) {
+  return multiply(call.compute(), call.tensor("input"), call.tensor("other"));
+}
+Value mm(const Call& call) {
+  return multiply_ranks(call, call.tensor("input"), 2, call.tensor("mat2"), 2);
+}
+Value bmm(const Call& call) {
+  return multiply_ranks(call, call.tensor("input"), 3, call.tensor("mat2"), 3);
+}
+Value mv(const Call& call) {
+  return multiply_ranks(call, call.tensor("input"), 2, call.tensor("vec"), 1);
+}
+Value dot(const Call& call) {
+  return multiply_ranks(call, call.tensor("input"), 1, call.tensor("tensor"), 1);
+}
 
 }  // namespace
 

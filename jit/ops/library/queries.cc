@@ -35,7 +35,8 @@ Value reversed_dimensions(const Call& call) {
 
 Value transposed_matrices(const Call& call) {
   const Tensor& tensor = input(call);
-  if (tensor.rank() < 2) refuse("it needs a matrix, but got the sizes {}", to_string(tensor.sizes()));
+  if (tensor.rank() < 2)
+    refuse("it needs a matrix, but got the sizes {}", to_string(tensor.sizes()));
   return transposed(tensor, tensor.rank() - 2, tensor.rank() - 1);
 }
 
@@ -43,12 +44,15 @@ Value transposed_matrices(const Call& call) {
 
 Composites queries() {
   return {
-      {"size(input, dim=None)", [](const Call& call) { return one_or_all(call, input(call).sizes()); }},
-      {"stride(input, dim=None)", [](const Call& call) { return one_or_all(call, input(call).strides()); }},
+      {"size(input, dim=None)",
+       [](const Call& call) { return one_or_all(call, input(call).sizes()); }},
+      {"stride(input, dim=None)",
+       [](const Call& call) { return one_or_all(call, input(call).strides()); }},
       {"dim(input)", rank},
       {"numel(input)", [](const Call& call) { return Value(input(call).numel()); }},
       {"is_contiguous(input)", [](const Call& call) { return Value(input(call).is_contiguous()); }},
-      {"is_floating_point(input)", [](const Call& call) { return Value(is_real(input(call).dtype())); }},
+      {"is_floating_point(input)",
+       [](const Call& call) { return Value(is_real(input(call).dtype())); }},
       {"item(input)", [](const Call& call) { return item_of(call.backend(), input(call)); }},
       {"detach(input)", detach},
   };

@@ -10,14 +10,22 @@ namespace {
 // The arguments that all reductions have.
 struct Reducing {
   Reducing(const Call& call, Tensor tensor, Axes over)
-      : compute(call.compute()), input(std::move(tensor)), axes(over), keeps(call.flag("keepdim")) {}
-  Reducing(const Call& call, const Tensor& tensor) : Reducing(call, tensor, call.axes("dim", tensor.rank())) {}
+      : compute(call.compute()),
+        input(std::move(tensor)),
+        axes(over),
+        keeps(call.flag("keepdim")) {}
+  Reducing(const Call& call, const Tensor& tensor)
+      : Reducing(call, tensor, call.axes("dim", tensor.rank())) {}
 
   int64_t count() const { return product(input.sizes(), axes); }
 
   // These have the axes, with sizes of 1, until shaped() drops them.
-  Tensor empty(DType dtype) const { return compute.empty(with_ones(input.sizes(), axes), dtype, input.device()); }
-  Tensor reduce(Reduction reduction, DType dtype) const { return compute.reduce(reduction, input, axes, dtype); }
+  Tensor empty(DType dtype) const {
+    return compute.empty(with_ones(input.sizes(), axes), dtype, input.device());
+  }
+  Tensor reduce(Reduction reduction, DType dtype) const {
+    return compute.reduce(reduction, input, axes, dtype);
+  }
 
   Tensor shaped(const Tensor& out) const {
     return keeps ? out : restrided(out, without(out.sizes(), axes), without(out.strides(), axes));
@@ -25,7 +33,8 @@ struct Reducing {
 
   // Calls body(out, input) on blocks of each.
   Tensor by_blocks(const Tensor& out, auto body) const {
-    in_blocks(compute.backend(), input, axes, [&](const Block& block) { body(block.of(out), block.of(input)); });
+    in_blocks(compute.backend(), input, axes,
+              [&](const Block& block) { body(block.of(out), block.of(input)); });
     return shaped(out);
   }
 
@@ -44,7 +53,8 @@ Tensor input_for(const Call& call, DType dtype) {
 
 DType real_result(const Call& call) {
   const DType dtype = call.dtype("dtype", call.tensor("input").dtype());
-  if (!is_real(dtype)) refuse("it is not defined for {}. Convert the tensor with float().", to_string(dtype));
+  if (!is_real(dtype))
+    refuse("it is not defined for {}. Convert the tensor with float().", to_string(dtype));
   return dtype;
 }
 
@@ -73,9 +83,11 @@ Tensor place_of(const Reducing& r, const Tensor& extremes) {
   const Compute& compute = r.compute;
   const Tensor out = r.empty(DType::kInt64);
   if (out.numel() == 0) return r.shaped(out);
-  const Tensor places = *viewed(compute.count(r.count(), out.device()), with_ones(r.input.sizes(), ~r.axes));
+  const Tensor places =
+      *viewed(compute.count(r.count(), out.device()), with_ones(r.input.sizes(), ~r.axes));
   in_blocks(compute.backend(), r.input, r.axes, [&](const Block& block) {
-    const Tensor found = compute.map("_is_extreme", r.input.dtype(), {block.of(r.input), block.of(extremes)});
+    const Tensor found =
+        compute.map("_is_extreme", r.input.dtype(), {block.of(r.input), block.of(extremes)});
     const Tensor candidates = compute.map("where", DType::kInt64, {found, places, r.count()});
     compute.reduce_into(block.of(out), Reduction::kMin, candidates);
   });
@@ -86,7 +98,8 @@ template <Reduction kReduction>
 Value place_of_extreme(const Call& call) {
   if (call.has("dim")) call.integer("dim");  // Not a list.
   const Reducing r(call, call.tensor("input"));
-  if (r.input.dtype() == DType::kBool) refuse("it is not defined for bool. Convert the tensor with int().");
+  if (r.input.dtype() == DType::kBool)
+    refuse("it is not defined for bool. Convert the tensor with int().");
   return place_of(r, r.reduce(kReduction, r.input.dtype()));
 }
 
@@ -120,17 +133,20 @@ template <bool kRoot>
 Value variance(const Call& call) {
   const Tensor& input = call.real_tensor("input");
   const bool short_form = call["dim"].kind() == Value::Kind::kBool;  // var(x, unbiased).
-  const Reducing r(call, input, short_form ? axes_between(0, input.rank()) : call.axes("dim", input.rank()));
+  const Reducing r(call, input,
+                   short_form ? axes_between(0, input.rank()) : call.axes("dim", input.rank()));
   const std::string_view unbiased = short_form ? "dim" : "unbiased";
-  if (call.has(unbiased) && call.has("correction")) refuse("it takes 'unbiased' or 'correction', but not both");
-  const double correction = call.has("correction") ? call.real("correction")
-                                                   : !call.has(unbiased) || call.flag(unbiased);
+  if (call.has(unbiased) && call.has("correction"))
+    refuse("it takes 'unbiased' or 'correction', but not both");
+  const double correction =
+      call.has("correction") ? call.real("correction") : !call.has(unbiased) || call.flag(unbiased);
   const double divisor = std::max(static_cast<double>(r.count()) - correction, 0.0);
 
   const Tensor result = r.empty(input.dtype());
   if (r.count() == 0) r.compute.copy(result, NAN);
   return r.by_blocks(result, [&](const Tensor& out, const Tensor& x) {
-    const Tensor squares = sum_of_squares_about(r.compute, x, mean_of(r.compute, x, r.axes), r.axes);
+    const Tensor squares =
+        sum_of_squares_about(r.compute, x, mean_of(r.compute, x, r.axes), r.axes);
     if (!kRoot) return r.compute.map_into(out, "div", {squares, divisor});
     r.compute.map_into(out, "sqrt", {r.compute.map("div", squares.dtype(), {squares, divisor})});
   });
@@ -144,7 +160,8 @@ Value norm(const Call& call) {
   if (p != 1 && p != 2 && p != INFINITY) refuse("p must be 1, 2 or inf, but is {}", p);
   if (p != 2) {
     const Tensor magnitudes = r.compute.map("abs", dtype, {r.input});
-    return r.shaped(r.compute.reduce(p == 1 ? Reduction::kSum : Reduction::kMax, magnitudes, r.axes, dtype));
+    return r.shaped(
+        r.compute.reduce(p == 1 ? Reduction::kSum : Reduction::kMax, magnitudes, r.axes, dtype));
   }
   const Tensor result = r.empty(dtype);
   if (r.count() == 0) r.compute.copy(result, 0);
@@ -156,7 +173,8 @@ Value norm(const Call& call) {
 
 Value logsumexp(const Call& call) {
   const DType own = call.tensor("input").dtype();
-  const Reducing r(call, call.compute().cast(call.tensor("input"), is_real(own) ? own : DType::kFloat32));
+  const Reducing r(call,
+                   call.compute().cast(call.tensor("input"), is_real(own) ? own : DType::kFloat32));
   const Tensor result = r.empty(r.input.dtype());
   if (r.count() == 0) r.compute.copy(result, -INFINITY);
   return r.by_blocks(result, [&](const Tensor& out, const Tensor& x) {

@@ -22,7 +22,8 @@ Dims resolved(const Dims& asked, int64_t count, DType dtype) {
 }
 
 Value view_with(const Tensor& input, const Dims& asked) {
-  if (auto view = viewed(input, resolved(asked, input.numel(), input.dtype()))) return *std::move(view);
+  if (auto view = viewed(input, resolved(asked, input.numel(), input.dtype())))
+    return *std::move(view);
   refuse("a tensor of sizes {} and strides {} has no view of sizes {}. Use reshape().",
          to_string(input.sizes()), to_string(input.strides()), to_string(asked));
 }
@@ -47,7 +48,8 @@ Value unflatten(const Call& call) {
   const size_t dim = call.dim("dim", input.rank());
   const Dims asked = call.integers("sizes");
   if (input.rank() == 0 || asked.empty()) refuse("it needs a dimension, and at least one size");
-  return view_with(input, spliced(input.sizes(), dim, 1, resolved(asked, input.sizes()[dim], input.dtype())));
+  return view_with(
+      input, spliced(input.sizes(), dim, 1, resolved(asked, input.sizes()[dim], input.dtype())));
 }
 
 Value squeeze(const Call& call) {
@@ -75,7 +77,8 @@ Value transpose(const Call& call) {
 
 Value transpose_matrix(const Call& call) {
   const Tensor& input = call.tensor("input");
-  if (input.rank() > 2) refuse("the sizes {} have over two dimensions. Use transpose().", to_string(input.sizes()));
+  if (input.rank() > 2)
+    refuse("the sizes {} have over two dimensions. Use transpose().", to_string(input.sizes()));
   return input.rank() < 2 ? input : transposed(input, 0, 1);
 }
 
@@ -104,10 +107,16 @@ Value expand(const Call& call) {
 
 Composites reshaping_operators() {
   return {
-      {"view(input, *size)", [](const Call& call) { return view_with(call.tensor("input"), call.integers("size")); }},
-      {"view_as(input, other)", [](const Call& call) { return view_with(call.tensor("input"), call.tensor("other").sizes()); }},
-      {"reshape(input, *shape)", [](const Call& call) { return reshape_with(call, call.integers("shape")); }},
-      {"reshape_as(input, other)", [](const Call& call) { return reshape_with(call, call.tensor("other").sizes()); }},
+      {"view(input, *size)",
+       [](const Call& call) { return view_with(call.tensor("input"), call.integers("size")); }},
+      {"view_as(input, other)",
+       [](const Call& call) {
+         return view_with(call.tensor("input"), call.tensor("other").sizes());
+       }},
+      {"reshape(input, *shape)",
+       [](const Call& call) { return reshape_with(call, call.integers("shape")); }},
+      {"reshape_as(input, other)",
+       [](const Call& call) { return reshape_with(call, call.tensor("other").sizes()); }},
       {"flatten(input, start_dim=0, end_dim=-1)", flatten},
       {"unflatten(input, dim, sizes)", unflatten},
       {"squeeze(input, *dim=None)", squeeze},
@@ -116,7 +125,10 @@ Composites reshaping_operators() {
       {"t(input)", transpose_matrix},
       {"permute(input, *dims)", permute},
       {"expand(input, *size)", expand},
-      {"expand_as(input, other)", [](const Call& call) { return Value(expanded(call.tensor("input"), call.tensor("other").sizes())); }},
+      {"expand_as(input, other)",
+       [](const Call& call) {
+         return Value(expanded(call.tensor("input"), call.tensor("other").sizes()));
+       }},
   };
 }
 

@@ -9,7 +9,8 @@ namespace {
 constexpr int64_t kMaxPieces = 1 << 20;
 
 struct Along {
-  explicit Along(const Call& call) : input(call.tensor("input")), dim(call.dim("dim", input.rank())) {
+  explicit Along(const Call& call)
+      : input(call.tensor("input")), dim(call.dim("dim", input.rank())) {
     if (input.rank() == 0) refuse("the tensor has no dimensions");
     size = input.sizes()[dim];
   }
@@ -20,7 +21,8 @@ struct Along {
 };
 
 Value pieces(int64_t count, auto piece) {
-  if (count > kMaxPieces) refuse("cannot cut a tensor into {} pieces, or any more than {}", count, kMaxPieces);
+  if (count > kMaxPieces)
+    refuse("cannot cut a tensor into {} pieces, or any more than {}", count, kMaxPieces);
   Tuple result;
   for (int64_t i = 0; i < count; ++i) result.items.emplace_back(piece(i));
   return result;
@@ -37,7 +39,8 @@ Value narrow(const Call& call) {
   const int64_t given = call.integer("start");
   const int64_t start = given == size ? size : checked_index(given, size);
   const int64_t length = call.integer("length");
-  if (length < 0 || length > size - start) refuse("{} elements from {} on do not fit a size of {}", length, start, size);
+  if (length < 0 || length > size - start)
+    refuse("{} elements from {} on do not fit a size of {}", length, start, size);
   return narrowed(input, dim, start, length);
 }
 
@@ -61,12 +64,14 @@ Value split(const Call& call) {
   const Dims lengths = call.integers(name);
   if (!is_sequence(call[name])) {
     const int64_t length = lengths[0];
-    if (length < 0 || (length == 0 && along.size > 0)) refuse("pieces cannot have a size of {}", length);
+    if (length < 0 || (length == 0 && along.size > 0))
+      refuse("pieces cannot have a size of {}", length);
     return equal_pieces(along, along.size == 0 ? 1 : (along.size - 1) / length + 1, length);
   }
   int64_t total = 0;
   for (const int64_t length : lengths) total = checked_sum(total, length);
-  if (total != along.size || std::any_of(lengths.begin(), lengths.end(), [](int64_t n) { return n < 0; })) {
+  if (total != along.size ||
+      std::any_of(lengths.begin(), lengths.end(), [](int64_t n) { return n < 0; })) {
     refuse("pieces of the sizes {} do not make up a size of {}", to_string(lengths), along.size);
   }
   int64_t end = 0;
@@ -81,20 +86,25 @@ Value unbind(const Call& call) {
   return pieces(along.size, [&](int64_t i) { return selected(along.input, along.dim, i); });
 }
 
-Tensor at_least_1d(const Tensor& tensor) { return tensor.rank() == 0 ? unsqueezed(tensor, 0) : tensor; }
+Tensor at_least_1d(const Tensor& tensor) {
+  return tensor.rank() == 0 ? unsqueezed(tensor, 0) : tensor;
+}
 
 Value index_select(const Call& call) {
   const auto [input, dim, size] = Along(call);
   const Tensor& index = call.tensor("index");
-  if (index.rank() > 1) refuse("'index' must be a vector, but has the sizes {}", to_string(index.sizes()));
+  if (index.rank() > 1)
+    refuse("'index' must be a vector, but has the sizes {}", to_string(index.sizes()));
   return call.compute().take(input, dim, at_least_1d(index));
 }
 
 Value embedding(const Call& call) {
   // torch.embedding has them the other way round from torch.nn.functional's.
-  const bool swapped = is_real(call.tensor("input").dtype()) && is_integer(call.tensor("weight").dtype());
+  const bool swapped =
+      is_real(call.tensor("input").dtype()) && is_integer(call.tensor("weight").dtype());
   const Tensor& weight = call.tensor(swapped ? "input" : "weight");
-  if (weight.rank() != 2) refuse("'weight' must be a matrix, but has the sizes {}", to_string(weight.sizes()));
+  if (weight.rank() != 2)
+    refuse("'weight' must be a matrix, but has the sizes {}", to_string(weight.sizes()));
   return call.compute().take(weight, 0, call.tensor(swapped ? "weight" : "input"));
 }
 
@@ -110,7 +120,8 @@ Value gather(const Call& call) {
     sizes[i] = index.sizes()[i];
   }
   if (!fits && index.numel() != 0) {
-    refuse("an index of sizes {} does not fit within {}", to_string(index.sizes()), to_string(source.sizes()));
+    refuse("an index of sizes {} does not fit within {}", to_string(index.sizes()),
+           to_string(source.sizes()));
   }
   const Tensor out = call.compute().gather(restrided(source, sizes, source.strides()), dim, index);
   return call.tensor("index").rank() == 0 ? selected(out, 0, 0) : out;

@@ -23,8 +23,9 @@ class LoopsTest : public testing::TestWithParam<const Loops*> {
   // Through the first form whose schema begins so.
   static std::vector<float> apply(std::string_view schema, std::vector<float> x) {
     const std::span entries(GetParam()->entries, GetParam()->entry_count);
-    const auto entry = std::find_if(entries.begin(), entries.end(),
-                                    [&](const auto& each) { return each.schema.starts_with(schema); });
+    const auto entry = std::find_if(entries.begin(), entries.end(), [&](const auto& each) {
+      return each.schema.starts_with(schema);
+    });
     void* data[] = {x.data(), x.data()};
     entry->formulas[0].function(std::ssize(x), data);
     return x;
@@ -36,8 +37,10 @@ INSTANTIATE_TEST_SUITE_P(, LoopsTest, testing::Values(&kBaselineLoops, &cpu_loop
 
 // Floats of every size, more of moderate size, and the special ones.
 std::vector<float> samples() {
-  std::vector<float> x{0.0F, -0.0F, INFINITY, -INFINITY, NAN, -NAN, 1, -1, 0x1p-149F, 88.72F, 88.73F, -1e9F};
-  for (uint64_t bits = 0; bits <= UINT32_MAX; bits += 40009) x.push_back(std::bit_cast<float>(static_cast<uint32_t>(bits)));
+  std::vector<float> x{0.0F, -0.0F, INFINITY,  -INFINITY, NAN,    -NAN,
+                       1,    -1,    0x1p-149F, 88.72F,    88.73F, -1e9F};
+  for (uint64_t bits = 0; bits <= UINT32_MAX; bits += 40009)
+    x.push_back(std::bit_cast<float>(static_cast<uint32_t>(bits)));
   for (int i = -50000; i < 50000; ++i) x.push_back(static_cast<float>(i * std::abs(i / 2.2e7)));
   return x;
 }
@@ -45,7 +48,8 @@ std::vector<float> samples() {
 // In units of the last place of `exact` as a float, beyond an absolute `slack`.
 double error_of(float actual, double exact, double slack = 0) {
   const auto rounded = static_cast<float>(exact);
-  if (std::isnan(exact) || std::isnan(actual)) return std::isnan(exact) && std::isnan(actual) ? 0 : INFINITY;
+  if (std::isnan(exact) || std::isnan(actual))
+    return std::isnan(exact) && std::isnan(actual) ? 0 : INFINITY;
   if (std::isinf(rounded)) return actual == rounded ? 0 : INFINITY;
   if (slack == 0 && std::signbit(actual) != std::signbit(exact)) return INFINITY;
   const double unit = std::ldexp(1, std::max(std::ilogb(exact), -126) - 23);
@@ -60,13 +64,22 @@ TEST_P(LoopsTest, FunctionsOfFloatsAreWithinAFewUnitsInTheLastPlace) {
     double slack = 0;  // The far tails of activations may be flushed to 0.
   };
   const Case cases[] = {
-      {"exp(", std::exp},     {"exp2(", std::exp2},   {"expm1(", std::expm1}, {"log(", std::log},
-      {"log2(", std::log2},   {"log1p(", std::log1p}, {"tanh(", std::tanh},   {"erf(", std::erf},
+      {"exp(", std::exp},
+      {"exp2(", std::exp2},
+      {"expm1(", std::expm1},
+      {"log(", std::log},
+      {"log2(", std::log2},
+      {"log1p(", std::log1p},
+      {"tanh(", std::tanh},
+      {"erf(", std::erf},
       {"sigmoid(", [](double x) { return 1 / (1 + std::exp(-x)); }, 4, 1e-38},
       {"silu(", [](double x) { return x / (1 + std::exp(-x)); }, 4, 1e-36},
       {"gelu(", [](double x) { return x / 2 * std::erfc(-x / M_SQRT2); }, 4, 1e-7},
       {"gelu(input, *, approximate='tanh')",
-       [](double x) { return x / 2 * (1 + std::tanh(std::sqrt(M_2_PI) * (x + 0.044715 * x * x * x))); }, 4, 1e-7}};
+       [](double x) {
+         return x / 2 * (1 + std::tanh(std::sqrt(M_2_PI) * (x + 0.044715 * x * x * x)));
+       },
+       4, 1e-7}};
   const std::vector<float> x = samples();
   for (const auto& [schema, exact, units, slack] : cases) {
     const std::vector<float> y = apply(schema, x);

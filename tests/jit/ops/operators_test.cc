@@ -207,9 +207,11 @@ RC_GTEST_PROP(Operators, ReductionsOverAnyDimensionsAgreeWithAPlainLoop, ()) {
   const size_t rank = *rc::gen::element(1, 2, 3, 4);
   const size_t long_dim = *rc::gen::inRange<size_t>(0, rank);
   for (size_t dim = 0; dim < rank; ++dim) {
-    sizes.push_back(dim == long_dim ? *rc::gen::element(37, 300, 1500) : *rc::gen::element(1, 2, 3, 9));
+    sizes.push_back(dim == long_dim ? *rc::gen::element(37, 300, 1500)
+                                    : *rc::gen::element(1, 2, 3, 9));
   }
-  const Tensor input = run("expand", {any_view_within(sizes), List(sizes.begin(), sizes.end())}).as_tensor();
+  const Tensor input =
+      run("expand", {any_view_within(sizes), List(sizes.begin(), sizes.end())}).as_tensor();
   List dims;
   Dims kept = sizes;
   for (size_t dim = 0; dim < rank; ++dim) {
@@ -313,10 +315,10 @@ TEST(BadInput, SizesThatOverflowAreRefused) {
   const Value hollow = run("empty", {0, huge}, {{"dtype", "bool"}});
   const Value column = run("expand", {run("ones", {1, 1}), huge >> 22, 1});
   for (const std::string& text :
-       {refusal("view", {x, huge + 1, 4}), refusal("expand", {x, huge, 4}), refusal("repeat", {x, huge}),
-        refusal("zeros", {huge, huge}), refusal("cat", {List{hollow, hollow}, 1}),
-        refusal("add", {column, run("t", {column})}), refusal("sum", {hollow, 0}),
-        refusal("split", {x, List{INT64_MAX, INT64_MAX, 6}})}) {
+       {refusal("view", {x, huge + 1, 4}), refusal("expand", {x, huge, 4}),
+        refusal("repeat", {x, huge}), refusal("zeros", {huge, huge}),
+        refusal("cat", {List{hollow, hollow}, 1}), refusal("add", {column, run("t", {column})}),
+        refusal("sum", {hollow, 0}), refusal("split", {x, List{INT64_MAX, INT64_MAX, 6}})}) {
     EXPECT_THAT(text, HasSubstr("no tensor can have"));
   }
   EXPECT_THAT(refusal("narrow", {x, 0, 1, INT64_MAX}), HasSubstr("do not fit"));
@@ -326,9 +328,24 @@ TEST(BadInput, SizesThatOverflowAreRefused) {
 
 TEST(BadInput, AnyArgumentsGiveAResultOrAnExplanation) {
   const auto pool = []() -> List {
-    return {tensor_of({1, 2, 3, 4, 5, 6}, {2, 3}), tensor_of({1, 0}, kInt64), tensor_of({2}, {}, kFloat16),
-            tensor_of({}, {0, 3}), tensor_of({1, 0, 1}, kBool), Tensor::of<uint8_t>({1}), 0, -1, 2,
-            INT64_MAX, INT64_MIN, kNan, true, Value(), "cpu", List{}, List{1, 0}, List{3},
+    return {tensor_of({1, 2, 3, 4, 5, 6}, {2, 3}),
+            tensor_of({1, 0}, kInt64),
+            tensor_of({2}, {}, kFloat16),
+            tensor_of({}, {0, 3}),
+            tensor_of({1, 0, 1}, kBool),
+            Tensor::of<uint8_t>({1}),
+            0,
+            -1,
+            2,
+            INT64_MAX,
+            INT64_MIN,
+            kNan,
+            true,
+            Value(),
+            "cpu",
+            List{},
+            List{1, 0},
+            List{3},
             List{tensor_of({1}), tensor_of({1}, {})}};
   };
   std::mt19937 random(1);
@@ -337,7 +354,8 @@ TEST(BadInput, AnyArgumentsGiveAResultOrAnExplanation) {
     for (int round = 0; round < 300; ++round) {
       List args{values[random() % 6]};
       if (round % 10 == 0) args.clear();
-      for (size_t more = random() % 4; more > 0; --more) args.push_back(values[random() % values.size()]);
+      for (size_t more = random() % 4; more > 0; --more)
+        args.push_back(values[random() % values.size()]);
       const std::string text = refusal(name, args);
       ASSERT_TRUE(text == "no error" || text.starts_with(name)) << name << ": " << text;
     }
