@@ -44,7 +44,7 @@ DeviceProperties properties_of(Device device, int handle) {
   int version = 0;
   check(driver().version(&version), "reading the driver's version", device);
   return {version / 1000, 10 * attribute(kCapabilityMajor) + attribute(kCapabilityMinor),
-          attribute(kMultiprocessorCount)};
+          attribute(kMultiprocessorCount), attribute(kMaxSharedBytesOnRequest)};
 }
 
 // A failure here has no caller to tell. It means that the process is ending or was forked, or that

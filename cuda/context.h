@@ -13,6 +13,7 @@ struct DeviceProperties {
   int cuda_version = 0;  // The newest major version that the driver can run.
   int capability = 0;    // 90 for compute capability 9.0.
   int multiprocessors = 0;
+  int max_shared_bytes = 0;  // For one block.
 };
 
 // A device's primary context, with the streams, events and memory pool that farcall keeps in it.

@@ -32,6 +32,8 @@ inline constexpr int kPoolReleaseThreshold = 4;
 inline constexpr int kMultiprocessorCount = 16;
 inline constexpr int kCapabilityMajor = 75;
 inline constexpr int kCapabilityMinor = 76;
+inline constexpr int kMaxSharedBytesOnRequest = 97;
+inline constexpr int kFunctionMaxSharedBytes = 8;
 
 struct PoolProperties {
   int allocation_type = 1;  // Pinned, the only kind.
@@ -72,6 +74,7 @@ struct PoolProperties {
   X(load_module, cuModuleLoadData, ModuleHandle*, const void*)                                 \
   X(unload_module, cuModuleUnload, ModuleHandle)                                               \
   X(find_function, cuModuleGetFunction, FunctionHandle*, ModuleHandle, const char*)            \
+  X(set_function_attribute, cuFuncSetAttribute, FunctionHandle, int, int)                      \
   X(launch, cuLaunchKernel, FunctionHandle, unsigned, unsigned, unsigned, unsigned, unsigned,  \
     unsigned, unsigned, StreamHandle, void**, void**)
 

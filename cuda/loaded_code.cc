@@ -28,11 +28,15 @@ Storage load(const Context& context, const std::string& code) {
 LoadedCode::LoadedCode(Device device, const std::string& code)
     : context_(Context::of(device)), module_(load(context_, code)) {}
 
-FunctionHandle LoadedCode::function(const std::string& name) const {
+FunctionHandle LoadedCode::function(const std::string& name, int shared_bytes) const {
   const Context::Scope scope(context_);
   FunctionHandle function = nullptr;
   check(driver().find_function(&function, module_.data(), name.c_str()),
         "finding the kernel " + name, context_.device());
+  if (shared_bytes > 0) {
+    check(driver().set_function_attribute(function, kFunctionMaxSharedBytes, shared_bytes),
+          "reserving shared memory", context_.device());
+  }
   return function;
 }
 

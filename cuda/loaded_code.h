@@ -22,7 +22,8 @@ class LoadedCode {
   // `code` comes from NVRTC, and must be trusted.
   LoadedCode(Device device, const std::string& code);
 
-  FunctionHandle function(const std::string& name) const;
+  // Its launches may ask for up to `shared_bytes`.
+  FunctionHandle function(const std::string& name, int shared_bytes) const;
 
   // Enqueues a function whose one parameter is a struct with the bytes of `argument`.
   void launch(FunctionHandle function, Stream stream, const Grid& grid,

@@ -1,7 +1,10 @@
 #include "farcall/cuda/nvrtc.h"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
+#include <algorithm>
+#include <condition_variable>
 #include <future>
 #include <map>
 
@@ -15,6 +18,7 @@ namespace {
 
 constexpr size_t kMaxMessageBytes = 2000;
 constexpr int kMaxAbandoned = 4;
+constexpr std::chrono::seconds kMaxExitDelay{5};
 
 std::pair<int, int> version_of(const NvrtcApi& api) {
   std::pair<int, int> version;
@@ -27,6 +31,9 @@ NvrtcApi load(int cuda_version) {
   NvrtcApi api;
 #define FARCALL_BIND(name, symbol, ...) library.bind(api.name, #symbol);
   FARCALL_NVRTC_FUNCTIONS(FARCALL_BIND)
+  if (version_of(api) >= std::pair(12, 8)) {
+    FARCALL_NVRTC_12_8_FUNCTIONS(FARCALL_BIND)
+  }
 #undef FARCALL_BIND
   // NVRTC asks the loader for this by name, and pip's folders are not in the loader's path.
   const auto [major, minor] = version_of(api);
@@ -47,26 +54,59 @@ class Libraries {
   std::map<int, NvrtcApi> loaded_;
 };
 
-// NVRTC cannot be interrupted, so a compile that runs out of time is left to its thread.
-class Abandoned {
+// The compiles under way. Each has a thread, which may outlast its caller's patience: NVRTC heeds a
+// request to stop only now and then, and before 12.8 not at all.
+class Compiles {
  public:
-  void add(std::future<std::string> compile) {
+  struct Compile {
+    std::atomic<bool> should_stop = false;
+    std::promise<std::string> code;
+  };
+
+  std::shared_ptr<Compile> begin() {
     const std::lock_guard lock(mutex_);
-    compiles_.push_back(std::move(compile));
+    if (is_exiting_) throw Error(ErrorKind::kCancelled, "this process is exiting");
+    const auto is_abandoned = [](const auto& compile) { return compile->should_stop.load(); };
+    if (std::ranges::count_if(running_, is_abandoned) >= kMaxAbandoned) {
+      throw Error(ErrorKind::kOverloaded,
+                  fmt::format("NVRTC is still busy with {} compiles that ran out of time. Restart "
+                              "this process if that lasts.",
+                              kMaxAbandoned));
+    }
+    return running_.emplace_back(std::make_shared<Compile>());
   }
 
-  int still_running() {
+  void end(const std::shared_ptr<Compile>& compile) {
     const std::lock_guard lock(mutex_);
-    std::erase_if(compiles_, [](const auto& compile) {
-      return compile.wait_for(Duration::zero()) == std::future_status::ready;
-    });
-    return std::ssize(compiles_);
+    std::erase(running_, compile);
+    ended_.notify_all();
+  }
+
+  void stop_for_exit() {
+    std::unique_lock lock(mutex_);
+    is_exiting_ = true;
+    for (const auto& compile : running_) compile->should_stop = true;
+    ended_.wait_for(lock, kMaxExitDelay, [&] { return running_.empty(); });
   }
 
  private:
-  std::mutex mutex_;  // Guards compiles_.
-  std::vector<std::future<std::string>> compiles_;
+  std::mutex mutex_;  // Guards all below.
+  std::condition_variable ended_;
+  std::vector<std::shared_ptr<Compile>> running_;
+  bool is_exiting_ = false;
 };
+
+// A compile crashes if exit() destroys NVRTC's globals under it. NVRTC makes those as it goes, so
+// no atexit() handler is sure to come first, but the main thread's own variables are.
+struct ExitGuard {
+  ~ExitGuard() { per_process<Compiles>().stop_for_exit(); }
+};
+
+[[maybe_unused]] const bool kIsGuarded = [] {
+  if (gettid() != getpid()) return false;
+  thread_local const ExitGuard guard;
+  return true;
+}();
 
 class Program {
  public:
@@ -77,7 +117,14 @@ class Program {
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
 
-  std::string compile(const std::vector<std::string>& options) const {
+  std::string compile(const std::vector<std::string>& options,
+                      std::atomic<bool>& should_stop) const {
+    if (api_.set_stop_check != nullptr) {
+      const StopCheck is_set = [](void* flag, void*) -> int {
+        return *static_cast<std::atomic<bool>*>(flag);
+      };
+      check(api_.set_stop_check(handle_, is_set, &should_stop));
+    }
     std::vector<const char*> words;
     words.reserve(options.size());
     for (const std::string& option : options) words.push_back(option.c_str());
@@ -111,25 +158,31 @@ class Program {
 std::string compile_with_nvrtc(std::string source, std::vector<std::string> options,
                                int cuda_version, Duration timeout) {
   const NvrtcApi api = per_process<Libraries>().for_version(cuda_version);
-  if (per_process<Abandoned>().still_running() >= kMaxAbandoned) {
-    throw Error(ErrorKind::kOverloaded,
-                fmt::format("NVRTC is still busy with {} compiles that ran out of time. Restart "
-                            "this process if that lasts.",
-                            kMaxAbandoned));
-  }
   // For its own cache it would initialise the driver, after which no forked child could use CUDA.
-  if (version_of(api) >= std::pair(12, 9)) options.emplace_back("--no-cache");
-  const auto task = std::make_shared<std::packaged_task<std::string()>>(
-      [api, source = std::move(source), options = std::move(options)] {
-        return Program(api, source).compile(options);
-      });
-  std::future<std::string> code = task->get_future();
-  start_thread("farcall-nvrtc", [task] { (*task)(); });
+  if (version_of(api) >= std::pair(12, 9))
+    options.insert(options.end(), {"--no-cache", "--minimal"});
+  Compiles& compiles = per_process<Compiles>();
+  const auto compile = compiles.begin();
+  std::future<std::string> code = compile->code.get_future();
+  try {
+    start_thread(
+        "farcall-nvrtc", [=, &compiles, source = std::move(source), options = std::move(options)] {
+          try {
+            compile->code.set_value(Program(api, source).compile(options, compile->should_stop));
+          } catch (...) {
+            compile->code.set_exception(std::current_exception());
+          }
+          compiles.end(compile);
+        });
+  } catch (...) {
+    compiles.end(compile);
+    throw;
+  }
   const Deadline deadline = deadline_after(timeout);
   if (deadline == kNever || code.wait_until(deadline) == std::future_status::ready) {
     return code.get();
   }
-  per_process<Abandoned>().add(std::move(code));
+  compile->should_stop = true;
   throw Error(ErrorKind::kTimeout,
               fmt::format("NVRTC took over {} s, and was abandoned", seconds(timeout)));
 }

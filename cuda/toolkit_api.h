@@ -23,6 +23,12 @@ using ProgramHandle = void*;
   X(code_size, nvrtcGetCUBINSize, ProgramHandle, size_t*)                                          \
   X(code, nvrtcGetCUBIN, ProgramHandle, char*)
 
+// NVRTC calls it during a compile, and gives that up if it returns 1.
+using StopCheck = int (*)(void* payload, void* reserved);
+
+#define FARCALL_NVRTC_12_8_FUNCTIONS(X) \
+  X(set_stop_check, nvrtcSetFlowCallback, ProgramHandle, StopCheck, void*)
+
 using BlasHandle = void*;
 
 enum class BlasType : int { kFloat32 = 0, kFloat64 = 1, kFloat16 = 2, kBFloat16 = 14 };
@@ -46,6 +52,7 @@ inline constexpr int kBlasDefaultAlgorithm = -1;
 #define FARCALL_DECLARE(name, symbol, ...) Status (*name)(__VA_ARGS__) = nullptr;
 struct NvrtcApi {
   FARCALL_NVRTC_FUNCTIONS(FARCALL_DECLARE)
+  FARCALL_NVRTC_12_8_FUNCTIONS(FARCALL_DECLARE)  // Null in an older one.
 };
 struct BlasApi {
   FARCALL_CUBLAS_FUNCTIONS(FARCALL_DECLARE)

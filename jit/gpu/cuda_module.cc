@@ -25,9 +25,10 @@ class CudaModule final : public Module {
       for (Parameter parameter = 0; parameter < routine.kernel.parameter_count; ++parameter) {
         if (!routine.fixed[parameter]) entry.passed.push_back(parameter);
       }
-      entry.plain = {plain_plan(routine), code_.function(function_name(i, false))};
+      const int shared = routine.kernel.scratch_bytes != kZero ? max_scratch_bytes(device) : 0;
+      entry.plain = {plain_plan(routine), code_.function(function_name(i, false), shared)};
       if (std::optional<ThreadPlan> plan = packed_plan(routine)) {
-        entry.packed = Function{*std::move(plan), code_.function(function_name(i, true))};
+        entry.packed = Function{*std::move(plan), code_.function(function_name(i, true), shared)};
       }
     }
   }

@@ -53,7 +53,7 @@ class CudaPlatform final : public Platform {
 
   DeviceLimits limits(Device device) const override {
     const int count = cuda::Context::of(device).properties().multiprocessors;
-    return {count * kWantedRows, count * kWantedRowsAcross, gpu::kMaxScratchBytes};
+    return {count * kWantedRows, count * kWantedRowsAcross, gpu::max_scratch_bytes(device)};
   }
 
   std::vector<Schedule> schedules(const Kernel& kernel,

@@ -141,7 +141,8 @@ bool GenericKernel::run(bool across_rows) {
   routine_.kernel.parameter_count = parameters_.size();
   routine_.fixed = {0, 1};
   routine_.fixed.resize(parameters_.size());
-  routine_.schedule.across_rows = across_rows;
+  // A caller is waiting, and a packed form would nearly double the time that compiling takes.
+  routine_.schedule = {.across_rows = across_rows, .vector_bits = 8};
   return per_process<Modules>()
       .get(routine_, stream_.device)
       ->run(0, {pointers_, parameters_, rows_});
@@ -158,7 +159,7 @@ Parameter GenericKernel::parameter(int64_t value) {
   return parameters_.size() - 1;
 }
 
-// The generator must know these two strides to pack accesses.
+// The usual strides cost no multiplication.
 Place GenericKernel::place(const Dims& strides) {
   Place place;
   for (const int64_t stride : strides) {

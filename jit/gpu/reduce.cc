@@ -17,8 +17,8 @@ constexpr int64_t kMinPartAlong = 8192;
 // How many times over the parts fill the device, so that the last leave little of it idle.
 constexpr int64_t kWaves = 4;
 
-// So that each part begins where an access can be packed.
-constexpr int64_t kPartMultiple = 8;
+// So that a warp's accesses do not straddle more lines of the cache than they must.
+constexpr int64_t kPartMultiple = 32;
 
 struct Reducing {
   LoopNest rows;      // Of the input and the result.

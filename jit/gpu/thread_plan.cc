@@ -14,6 +14,9 @@ constexpr int kMaxThreads = 1024;
 constexpr int kMaxChosenTile = 512;  // With more, a thread could have only 64 registers.
 constexpr int kMaxUnroll = 8;
 constexpr size_t kManySteps = 48;
+constexpr int kScratchOfShortRows = 32
+                                    << 10;  // Of all that share a block. Every GPU has that much.
+constexpr int kBytesForReductions = 4 << 10;
 
 // Far enough below 2^31 that a counter may run a block past the end.
 constexpr double kMaxSmallIndex = 1 << 30;
@@ -131,6 +134,12 @@ std::optional<ThreadPlan> packed_plan(const Routine& routine) {
   return plan_with(routine, std::move(packing));
 }
 
+// Two blocks must fit a multiprocessor, so that one can load while the other is at a barrier.
+int max_scratch_bytes(Device device) {
+  const int half = cuda::Context::of(device).properties().max_shared_bytes / 2;
+  return std::max(half / 1024 * 1024 - kBytesForReductions, kScratchOfShortRows);
+}
+
 cuda::Grid block_shape(const ThreadPlan& plan, const Kernel& kernel,
                        std::span<const int64_t> parameters) {
   if (plan.across_rows) return {.block_width = static_cast<unsigned>(plan.block)};
@@ -144,7 +153,7 @@ cuda::Grid block_shape(const ThreadPlan& plan, const Kernel& kernel,
       divide_up(parameters[kernel.scratch_bytes], kScratchAlignment) * kScratchAlignment;
   // A barrier is for a whole block, so rows can share one only if each lies within a warp.
   int64_t rows = tile > kWarpSize ? 1 : plan.block / tile;
-  if (scratch > 0) rows = std::clamp<int64_t>(kMaxScratchBytes / scratch, 1, rows);
+  if (scratch > 0) rows = std::clamp<int64_t>(kScratchOfShortRows / scratch, 1, rows);
   return {1, static_cast<unsigned>(tile), static_cast<unsigned>(rows),
           static_cast<unsigned>(rows * scratch)};
 }

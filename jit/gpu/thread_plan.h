@@ -13,8 +13,6 @@ namespace farcall::detail::jit::gpu {
 
 inline constexpr int kWarpSize = 32;
 
-// A block may have 48 KiB without asking. The rest is for reductions.
-inline constexpr int64_t kMaxScratchBytes = 32 << 10;
 inline constexpr int64_t kScratchAlignment = 16;
 
 // What one thread has in hand at a time: `unroll` groups of `width` neighbours. They are rows in a
@@ -59,6 +57,9 @@ ThreadPlan plain_plan(const Routine& routine);
 
 // The faster one, unless no access could be packed.
 std::optional<ThreadPlan> packed_plan(const Routine& routine);
+
+// The most scratch memory that a block on `device` may have.
+int max_scratch_bytes(Device device);
 
 // For a block of `plan` at these parameters. Its `blocks` is 1.
 cuda::Grid block_shape(const ThreadPlan& plan, const Kernel& kernel,

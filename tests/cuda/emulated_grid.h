@@ -11,7 +11,7 @@ struct EmulatedKernel {
   void (*run_thread)(const void* argument);
 };
 
-inline constexpr size_t kMaxSharedBytes = 48 << 10;
+inline constexpr size_t kMaxSharedBytes = 99 << 10;
 
 // Runs a launch on this thread, a block at a time. Each of a block's threads runs as far ahead of
 // the others as barriers allow, and blocks take their threads in alternating order, so that a

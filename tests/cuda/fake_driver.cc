@@ -51,6 +51,8 @@ struct FakeEvent {
 struct FakeFunction {
   Device device;
   const EmulatedKernel* kernel;
+  unsigned max_shared_bytes =
+      32 << 10;  // Less than a GPU allows unasked, to show that it is asked.
 };
 
 struct FakeModule {
@@ -128,6 +130,7 @@ Result cuDriverGetVersion(int* version) {
 Result cuDeviceGetAttribute(int* value, int attribute, int) {
   *value = std::map<int, int>{{kCapabilityMajor, 8},
                               {kCapabilityMinor, 6},
+                              {kMaxSharedBytesOnRequest, kMaxSharedBytes},
                               {kMultiprocessorCount, FakeDriver::kMultiprocessors}}
                .at(attribute);
   return Result::kSuccess;
@@ -301,15 +304,22 @@ Result cuModuleGetFunction(FunctionHandle* function, ModuleHandle handle, const 
   });
 }
 
+Result cuFuncSetAttribute(FunctionHandle function, int attribute, int value) {
+  return in_context([&](Device) {
+    require(attribute == kFunctionMaxSharedBytes && static_cast<size_t>(value) <= kMaxSharedBytes);
+    static_cast<FakeFunction*>(function)->max_shared_bytes = value;
+  });
+}
+
 Result cuLaunchKernel(FunctionHandle handle, unsigned blocks, unsigned grid_height,
                       unsigned grid_depth, unsigned width, unsigned height, unsigned depth,
                       unsigned shared_bytes, StreamHandle stream, void** parameters, void** extra) {
   return in_context([&](Device device) {
-    const auto [home, kernel] = *static_cast<const FakeFunction*>(handle);
+    const auto [home, kernel, max_shared_bytes] = *static_cast<const FakeFunction*>(handle);
     require(home == device, kInvalidContext);
     require(blocks > 0 && grid_height == 1 && grid_depth == 1 && depth == 1 && extra == nullptr);
     require(width * height > 0 && width * height <= std::min(kernel->max_threads, 1024U));
-    require(shared_bytes <= kMaxSharedBytes);
+    require(shared_bytes <= max_shared_bytes);
     const auto* words = static_cast<const int64_t*>(parameters[0]);
     ++fake_driver().launches;
     if (timing_events > 0) return;

@@ -15,7 +15,9 @@ concept Complete = requires {
 // Whether a value of one type can stand for one of the other, in a call or behind a pointer.
 template <class Ours, class Theirs>
 constexpr bool interchangeable() {
-  if constexpr (!Complete<Ours> || !Complete<Theirs>) {
+  if constexpr (std::is_same_v<Ours, Theirs>) {
+    return true;
+  } else if constexpr (!Complete<Ours> || !Complete<Theirs>) {
     return Complete<Ours> == Complete<Theirs>;
   } else if constexpr (std::is_pointer_v<Ours> && std::is_pointer_v<Theirs>) {
     return interchangeable<std::remove_pointer_t<Ours>, std::remove_pointer_t<Theirs>>();

@@ -3,6 +3,7 @@
 #include "farcall/cuda/toolkit_api.h"
 
 #include <cublas_v2.h>
+#include <cuda.h>
 #include <gtest/gtest.h>
 #include <nvrtc.h>
 
@@ -30,6 +31,9 @@ TEST(ToolkitApiTest, EachFunctionIsTheHeadersVersionAndTakesWhatItDoes) {
   {
     using Api = NvrtcApi;
     FARCALL_NVRTC_FUNCTIONS(FARCALL_COMPARE)
+#if CUDA_VERSION >= 12080
+    FARCALL_NVRTC_12_8_FUNCTIONS(FARCALL_COMPARE)
+#endif
   }
   using Api = BlasApi;
   FARCALL_CUBLAS_FUNCTIONS(FARCALL_COMPARE)

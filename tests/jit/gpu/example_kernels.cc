@@ -234,4 +234,8 @@ const std::vector<ExampleKind>& example_kinds() {
   return kinds;
 }
 
+Example example(std::string_view name, Shape shape) {
+  return std::ranges::find(example_kinds(), name, &ExampleKind::name)->make(shape);
+}
+
 }  // namespace farcall::test

@@ -33,5 +33,6 @@ struct ExampleKind {
 };
 
 const std::vector<ExampleKind>& example_kinds();
+Example example(std::string_view name, Shape shape);
 
 }  // namespace farcall::test

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <thread>
+
 #include "farcall/cuda/toolkit.h"
 #include "farcall/cuda/toolkit_api.h"
 #include "farcall/jit/ops/type.h"
@@ -132,11 +134,14 @@ TEST_F(RealNvrtcTest, CompilesEveryConversionAndReductionForOldAndNewGpus) {
     expect_compiles({sampler.routine()}, target(capability));
 }
 
-TEST_F(RealNvrtcTest, CompilesEveryScheduleOfTheExamples) {
+TEST_F(RealNvrtcTest, CompilesTheExamplesAndEverySchedule) {
   std::vector<Routine> routines;
   for (const ExampleKind& kind : example_kinds()) {
     const Example example = kind.make({8, 512});
     routines.push_back(example.routines(false)[0]);
+    // One of each family, as the schedules of the others differ in the same ways.
+    if (kind.name != "in_place_update" && kind.name != "softmax" && kind.name != "split_column_sum")
+      continue;
     for (Routine& routine : example.routines(true)) routines.push_back(std::move(routine));
   }
   expect_compiles(routines);
@@ -144,12 +149,32 @@ TEST_F(RealNvrtcTest, CompilesEveryScheduleOfTheExamples) {
 
 TEST_F(RealNvrtcTest, PackedAccessesAreSingleInstructionsAndBatchesStayInRegisters) {
   for (const char* name : {"softmax", "in_place_update"}) {
-    const auto kind = std::ranges::find(example_kinds(), name, &ExampleKind::name);
-    const std::string assembly = assembly_of(kind->make({8, 512}).routines(false)[0]);
+    const std::string assembly = assembly_of(example(name, {8, 512}).routines(false)[0]);
     EXPECT_TRUE(testing::Value(assembly, HasSubstr("ld.global.v4."))) << name;
     EXPECT_TRUE(testing::Value(assembly, HasSubstr("st.global.v4."))) << name;
     EXPECT_TRUE(testing::Value(assembly, Not(HasSubstr(".local")))) << name;
   }
+}
+
+TEST_F(RealNvrtcTest, AProcessMayExitDuringACompile) {
+  const auto exit_while_compiling = [] {
+    const Example softmax = example("softmax", {8, 512});
+    const std::vector<Routine> many(30, softmax.routines(false)[0]);
+    const std::string source = cuda_platform().generate(many, target());
+    std::thread([source] {
+      try {
+        cuda_platform().build(source, target(), 2min);
+      } catch (const Error&) {
+        // It was stopped.
+      }
+    }).detach();
+    // So that it is well under way, and goes on while the program's own handlers run.
+    std::atexit([] { std::this_thread::sleep_for(100ms); });
+    std::this_thread::sleep_for(400ms);
+    std::exit(0);
+  };
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(exit_while_compiling(), ::testing::ExitedWithCode(0), "");
 }
 
 TEST_F(RealNvrtcTest, AFailureQuotesItsMessages) {

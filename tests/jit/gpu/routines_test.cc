@@ -1,5 +1,7 @@
 // Generated CUDA, run by the emulation, and how it is launched.
 
+#include <numeric>
+
 #include "farcall/cuda/toolkit.h"
 #include "farcall/jit/gpu/thread_plan.h"
 #include "tests/cuda/fake_toolkit.h"
@@ -83,10 +85,6 @@ TEST_P(ExampleTest, EveryScheduleGivesTheCpusAnswer) {
 INSTANTIATE_TEST_SUITE_P(Kernels, ExampleTest, ::testing::ValuesIn(example_kinds()),
                          ::testing::PrintToStringParamName());
 
-Example example(std::string_view name, Shape shape) {
-  return std::ranges::find(example_kinds(), name, &ExampleKind::name)->make(shape);
-}
-
 std::unique_ptr<const Module> load_default(const Example& example) {
   return load(std::span<const Routine>(example.routines(false)).first(1), kGpu);
 }
@@ -119,6 +117,18 @@ TEST_F(LaunchTest, AFaultIsReportedByItsOwnLaunchOnly) {
     EXPECT_FALSE(module->run(0, Trial(bad, kGpu).launch()));
     EXPECT_TRUE(module->run(0, Trial(good, kGpu).launch()));
   }
+}
+
+TEST_F(LaunchTest, ARowMayHaveAllTheScratchMemoryThatFusionIsPromised) {
+  const Example softmax =
+      example("softmax", {2, cuda_platform().limits(kGpu).max_scratch_bytes / 4});
+  const Trial trial(softmax, kGpu);
+  EXPECT_TRUE(load_default(softmax)->run(0, trial.launch()));
+  const std::vector<double> result = elements(mirrored(trial.buffers()[1], Device::cpu()));
+  const auto row = result.begin() + softmax.offsets[1] / 4;
+  EXPECT_NEAR(
+      std::accumulate(row, row + softmax.parameters[softmax.kernel.phases[0].sizes[0]], 0.0), 1,
+      1e-4);
 }
 
 TEST_F(LaunchTest, DamagedCodeIsAnError) {

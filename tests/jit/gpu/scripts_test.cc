@@ -1,8 +1,8 @@
 // Whole scripts on the emulated GPU, at every stage, against the CPU's interpreter.
 
+#include <filesystem>
 #include <thread>
 
-#include "farcall/core/layout.h"
 #include "farcall/jit/codegen/compile_job.h"
 #include "farcall/jit/codegen/compiler.h"
 #include "farcall/jit/codegen/platform.h"
@@ -30,7 +30,10 @@ class GpuCompiler final : public Compiler {
     return unanswered_.emplace_back().future();
   }
 
+  std::optional<KernelCache> cache() override { return folder; }
+
   std::atomic<bool> is_on = false;
+  std::optional<KernelCache> folder;
 
  private:
   std::mutex mutex_;  // Guards unanswered_.
@@ -140,6 +143,19 @@ TEST_F(GpuScriptTest, CatAndCastsOfOddSizes) {
                     {sample({7, 5}), sample({11, 7})});
 }
 
+TEST_F(GpuScriptTest, CrossEntropyGathersInsideARow) {
+  expect_all_stages("(x, y): return -torch.log_softmax(x, 1).gather(1, y[:, None]).mean()",
+                    {sample({4, 1001}), tensor_of({0, 1000, 7, 500}, kInt64)});
+}
+
+TEST_F(GpuScriptTest, StatisticsDownColumnsAndUpdatesOfSlices) {
+  const auto text = R"((x, running, scale):
+    running[1::2] = 0.5 * running[1::2] + x.var(0)[::2] * scale
+    return torch.softmax(x, 0), x.argmax(0)
+)";
+  expect_all_stages(text, {sample({33, 12}), sample({12}), tensor_of({3}, Dims())});
+}
+
 TEST_F(GpuScriptTest, AProductAmongKernels) {
   expect_all_stages("(x, w, b): return torch.relu(F.linear(x * 2, w, b))",
                     {sample({3, 5, 8}), sample({6, 8}), sample({6})});
@@ -245,6 +261,27 @@ TEST_F(GpuScriptTest, AnOperatorIsCompiledOnceForAllSizes) {
   for (const Dims& sizes : {Dims{2}, Dims{5, 7, 3}, Dims{0, 3}})
     expect_interpreted(text, {sample(sizes)});
   EXPECT_EQ(fake_nvrtc().compiles, compiles);
+}
+
+TEST_F(GpuScriptTest, AnOperatorsKernelIsKeptInTheCache) {
+  std::string folder = ::testing::TempDir() + "farcall-XXXXXX";
+  compiler_.folder.emplace(mkdtemp(folder.data()));
+  const auto script = define("(x): return torch.log1p(x)");
+  const int compiles = fake_nvrtc().compiles;
+  // Each device loads code for itself, so the second can have it only from the folder.
+  for (const Device device : {kGpu, Device::cuda(0)}) {
+    const Value result = script->call({mirrored(tensor_of({0, -1}), device)}, {}).wait();
+    EXPECT_EQ(elements(mirrored(result, Device::cpu())), (std::vector<double>{0, -kInf}));
+    EXPECT_EQ(fake_nvrtc().compiles, compiles + 1);
+  }
+  compiler_.folder.reset();
+  std::filesystem::remove_all(folder);
+}
+
+TEST_F(GpuScriptTest, ANumberInAHostTensorMeetsAGpuTensor) {
+  const Value x = mirrored(tensor_of({1, 2}), kGpu);
+  const Value result = define("(x, s): return x * s")->call({x, tensor_of({3}, Dims())}, {}).wait();
+  EXPECT_EQ(elements(mirrored(result, Device::cpu())), (std::vector<double>{3, 6}));
 }
 
 TEST_F(GpuScriptTest, ALackOfMemoryFailsThatCallOnly) {
