@@ -108,7 +108,7 @@ Program Builder::finish(const std::vector<Register>& parameters) && {
   for (const Label head : loop_heads_) {
     program_.code[label_positions_[static_cast<size_t>(head)]].is_loop_head = true;
   }
-  const std::vector<Block> blocks = find_liveness(program_);
+  const std::vector<BasicBlock> blocks = find_liveness(program_);
   find_shared_lists(program_, blocks);
   pack_registers(program_, blocks, parameters);
   return std::move(program_);

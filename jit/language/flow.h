@@ -7,7 +7,7 @@
 namespace farcall::detail::jit {
 
 // Instructions that run one after the other.
-struct Block {
+struct BasicBlock {
   static constexpr size_t kNone = SIZE_MAX;
 
   size_t begin = 0;
@@ -18,13 +18,13 @@ struct Block {
 };
 
 // Fills in the instructions' dead registers.
-std::vector<Block> find_liveness(Program& program);
+std::vector<BasicBlock> find_liveness(Program& program);
 
 // Fills in their `changes_shared` and `may_read_long_list`.
-void find_shared_lists(Program& program, const std::vector<Block>& blocks);
+void find_shared_lists(Program& program, const std::vector<BasicBlock>& blocks);
 
 // Renumbers the registers so that values which never live at one time share one.
-void pack_registers(Program& program, const std::vector<Block>& blocks,
+void pack_registers(Program& program, const std::vector<BasicBlock>& blocks,
                     const std::vector<Register>& parameters);
 
 }  // namespace farcall::detail::jit

@@ -8,21 +8,21 @@
 namespace farcall::detail::jit {
 namespace {
 
-std::vector<Block> split(const std::vector<Instruction>& code) {
+std::vector<BasicBlock> split(const std::vector<Instruction>& code) {
   std::vector<bool> begins(code.size() + 1);
   begins[0] = true;
   for (size_t i = 0; i < code.size(); ++i) {
     if (code[i].jumps()) begins[code[i].number] = true;
     if (code[i].jumps() || !code[i].continues()) begins[i + 1] = true;
   }
-  std::vector<Block> blocks;
+  std::vector<BasicBlock> blocks;
   std::vector<size_t> block_of;
   for (size_t i = 0; i < code.size(); ++i) {
     if (begins[i]) blocks.push_back({i});
     blocks.back().end = i + 1;
     block_of.push_back(blocks.size() - 1);
   }
-  for (Block& block : blocks) {
+  for (BasicBlock& block : blocks) {
     const Instruction& last = code[block.end - 1];
     if (last.continues()) block.next = block_of[block.end];  // A program ends with a kReturn.
     if (last.jumps()) block.target = block_of[last.number];
@@ -36,7 +36,7 @@ struct Mentions {
   std::vector<size_t> readers;
 };
 
-std::vector<Mentions> find_mentions(const Program& program, const std::vector<Block>& blocks) {
+std::vector<Mentions> find_mentions(const Program& program, const std::vector<BasicBlock>& blocks) {
   std::vector<Mentions> all(program.register_count);
   for (size_t b = 0; b < blocks.size(); ++b) {
     for (size_t i = blocks[b].begin; i < blocks[b].end; ++i) {
@@ -52,11 +52,11 @@ std::vector<Mentions> find_mentions(const Program& program, const std::vector<Bl
 }
 
 // Walks back from each read, as far as a write.
-void find_live_registers(const Program& program, std::vector<Block>& blocks) {
+void find_live_registers(const Program& program, std::vector<BasicBlock>& blocks) {
   std::vector<std::vector<size_t>> predecessors(blocks.size());
   for (size_t b = 0; b < blocks.size(); ++b) {
     for (const size_t to : {blocks[b].next, blocks[b].target}) {
-      if (to != Block::kNone) predecessors[to].push_back(b);
+      if (to != BasicBlock::kNone) predecessors[to].push_back(b);
     }
   }
   std::vector<Mentions> mentions = find_mentions(program, blocks);
@@ -75,13 +75,13 @@ void find_live_registers(const Program& program, std::vector<Block>& blocks) {
   }
 }
 
-const std::vector<Register>& live_at(const std::vector<Block>& blocks, size_t b) {
+const std::vector<Register>& live_at(const std::vector<BasicBlock>& blocks, size_t b) {
   static const std::vector<Register> nothing;
-  return b == Block::kNone ? nothing : blocks[b].live;
+  return b == BasicBlock::kNone ? nothing : blocks[b].live;
 }
 
 // `is_live` is all false before and after.
-void find_deaths(Program& program, const std::vector<Block>& blocks, const Block& block,
+void find_deaths(Program& program, const std::vector<BasicBlock>& blocks, const BasicBlock& block,
                  std::vector<bool>& is_live) {
   const std::vector<Register>& onward = live_at(blocks, block.next);
   const std::vector<Register>& after_jump = live_at(blocks, block.target);
@@ -124,9 +124,10 @@ struct Lifetime {
   }
 };
 
-std::vector<Lifetime> find_lifetimes(const Program& program, const std::vector<Block>& blocks) {
+std::vector<Lifetime> find_lifetimes(const Program& program,
+                                     const std::vector<BasicBlock>& blocks) {
   std::vector<Lifetime> all(program.register_count);
-  for (const Block& block : blocks) {
+  for (const BasicBlock& block : blocks) {
     for (const Register r : block.live) all[r].include(block.begin, 0);
     for (const size_t to : {block.next, block.target}) {
       for (const Register r : live_at(blocks, to)) all[r].include(block.end - 1, 1);
@@ -161,15 +162,15 @@ void renumber(Instruction& it, const std::vector<Register>& numbers) {
 
 }  // namespace
 
-std::vector<Block> find_liveness(Program& program) {
-  std::vector<Block> blocks = split(program.code);
+std::vector<BasicBlock> find_liveness(Program& program) {
+  std::vector<BasicBlock> blocks = split(program.code);
   find_live_registers(program, blocks);
   std::vector<bool> is_live(program.register_count);
-  for (const Block& block : blocks) find_deaths(program, blocks, block, is_live);
+  for (const BasicBlock& block : blocks) find_deaths(program, blocks, block, is_live);
   return blocks;
 }
 
-void pack_registers(Program& program, const std::vector<Block>& blocks,
+void pack_registers(Program& program, const std::vector<BasicBlock>& blocks,
                     const std::vector<Register>& parameters) {
   std::vector<Lifetime> lifetimes = find_lifetimes(program, blocks);
   const auto parameter_count = static_cast<Register>(parameters.size());

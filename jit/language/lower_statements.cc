@@ -149,7 +149,9 @@ void FunctionLowering::leave(Offset offset, Input result) {
 }
 
 void FunctionLowering::assignment(const StatementSyntax& statement) {
-  const auto& [kind, value, targets, body, otherwise, message] = statement;
+  const Expression& value = statement.value;
+  const std::vector<Expression>& targets = statement.targets;
+  if (targets.empty() && value.kind == Kind::kLiteral) return;  // Such as a bare annotation.
   if (targets.size() == 1 && are_pairs(targets[0], value)) {
     std::vector<Register> held;
     for (const Expression& part : value.parts) held.push_back(copy_of(part.offset, value_of(part)));

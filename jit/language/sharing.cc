@@ -74,17 +74,17 @@ class Analysis {
     add_sources_of_moves();
   }
 
-  void run(const std::vector<Block>& blocks) {
+  void run(const std::vector<BasicBlock>& blocks) {
     std::vector<Links> at_beginning(blocks.size());
     for (const Register parameter : blocks[0].live) add(at_beginning[0], parameter, kOutside);
     std::set<size_t> work;
     for (size_t b = 0; b < blocks.size(); ++b) work.insert(b);
     while (!work.empty()) {
-      const Block& block = blocks[*work.begin()];
+      const BasicBlock& block = blocks[*work.begin()];
       Links links = at_beginning[*work.begin()];
       work.erase(work.begin());
       const auto pass_on = [&](size_t to, Links rest, const std::vector<Register>& dead) {
-        if (to == Block::kNone) return;
+        if (to == BasicBlock::kNone) return;
         for (const Register r : dead) rest.drop(r);
         if (at_beginning[to].add(rest)) work.insert(to);
       };
@@ -171,7 +171,7 @@ class Analysis {
 
 }  // namespace
 
-void find_shared_lists(Program& program, const std::vector<Block>& blocks) {
+void find_shared_lists(Program& program, const std::vector<BasicBlock>& blocks) {
   Analysis(program).run(blocks);
 }
 

@@ -35,7 +35,7 @@ def reduce_function(function: FunctionType, namespaces: dict[int, dict[str, Any]
     code, scope = function.__code__, function.__globals__
     if id(scope) not in namespaces:
         namespaces[id(scope)] = {name: scope[name] for name in _MODULE_GLOBALS if name in scope}
-    global_names, all_names = names_in(code)
+    global_names, all_names = _names_in(code)
     used = {name: scope[name] for name in global_names if name in scope}
     cells = {}
     for index, cell in enumerate(function.__closure__ or ()):
@@ -53,7 +53,7 @@ def reduce_method(method: MethodType) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The globals that `code` and the code within it may use, and those with its attributes."""
     global_names = {
         instruction.argval
@@ -63,7 +63,7 @@ def names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     all_names = set(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            inner_globals, inner_names = names_in(constant)
+            inner_globals, inner_names = _names_in(constant)
             global_names |= inner_globals
             all_names |= inner_names
     return frozenset(global_names), frozenset(all_names)

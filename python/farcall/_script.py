@@ -8,7 +8,7 @@ from typing import Any
 from farcall._errors import ScriptError
 from farcall._script_function import Script
 from farcall._script_method import ScriptMethod
-from farcall._script_source import bind_own_name, capture, is_method, names_itself
+from farcall._script_source import bind_own_name, capture, is_method
 
 
 def script(fn: Callable[..., Any]) -> Script | ScriptMethod:
@@ -20,9 +20,9 @@ def script(fn: Callable[..., Any]) -> Script | ScriptMethod:
     """
     if not isinstance(fn, FunctionType) or fn.__name__ == "<lambda>":
         raise ScriptError(f"a script must be a function written with `def`, but got {fn!r}")
-    source, twin = capture(fn)
+    source, twin, names_itself = capture(fn)
     made = ScriptMethod(source, twin) if is_method(fn) else Script(source, twin)
-    if isinstance(made, Script) and names_itself(twin):
+    if isinstance(made, Script) and names_itself:
         bind_own_name(twin, made._unnamed)
     functools.update_wrapper(made, fn)
     return made

@@ -1,6 +1,7 @@
 """What the names in a script's text are bound to, at the time it is defined."""
 
 import ast
+import builtins
 import contextlib
 import copy
 import inspect
@@ -10,8 +11,7 @@ from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from farcall import _core
-from farcall._reduce_function import names_in
-from farcall._script_text import find_text, parse_definition
+from farcall._script_text import find_text
 from farcall._simplify import simplify
 from farcall._targets import Builtin, Operator
 
@@ -44,14 +44,18 @@ def is_method(function: FunctionType) -> bool:
     return code.co_argcount > 0 and code.co_varnames[0] == "self"
 
 
-def capture(function: FunctionType) -> tuple[Source, FunctionType]:
-    """Also returns a copy of `function` that sees those same values, whatever happens later."""
+def capture(function: FunctionType) -> tuple[Source, FunctionType, bool]:
+    """Also returns a copy of `function` that sees those same values whatever happens later, and
+    whether that needs bind_own_name()."""
     code = function.__code__
-    text, first_line = find_text(function)
-    source = Source(text, code.co_filename, first_line, {}, {}, {}, {})
-    members = _members_in(parse_definition(text).body)
+    text, definition = find_text(function)
+    source = Source(text, code.co_filename, code.co_firstlineno, {}, {}, {}, {})
+    members = _members_in(definition.body)
 
-    scope = {n: function.__globals__[n] for n in names_in(code)[0] if n in function.__globals__}
+    outer = members.keys() - {*code.co_varnames, *code.co_cellvars}
+    scope = {
+        n: function.__globals__[n] for n in outer - {*code.co_freevars} if n in function.__globals__
+    }
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             scope[name] = cell.cell_contents
@@ -60,13 +64,14 @@ def capture(function: FunctionType) -> tuple[Source, FunctionType]:
     frozen = {n: _capture(source, n, thing, members.get(n, {})) for n, thing in scope.items()}
 
     cells = tuple(CellType(frozen[n]) if n in frozen else CellType() for n in code.co_freevars)
-    twin = FunctionType(code, {**frozen, "__name__": function.__module__}, closure=cells)
+    scope = {**frozen, "__name__": function.__module__, "__builtins__": vars(builtins)}
+    twin = FunctionType(code, scope, closure=cells)
     twin.__qualname__ = function.__qualname__
     twin.__defaults__, twin.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     for name, parameter in inspect.signature(twin).parameters.items():
         if (default := _constant(parameter.default)) is not _NO_CONSTANT:
             source.defaults[name] = default
-    return source, twin
+    return source, twin, code.co_name in outer and code.co_name not in frozen
 
 
 def bind_own_name(twin: FunctionType, script: object) -> None:
@@ -74,12 +79,6 @@ def bind_own_name(twin: FunctionType, script: object) -> None:
     if code.co_name in code.co_freevars and twin.__closure__:
         twin.__closure__[code.co_freevars.index(code.co_name)].cell_contents = script
     twin.__globals__[code.co_name] = script
-
-
-def names_itself(twin: FunctionType) -> bool:
-    code = twin.__code__
-    is_named = code.co_name in code.co_freevars or code.co_name in names_in(code)[0]
-    return is_named and code.co_name not in twin.__globals__
 
 
 def path_of(node: ast.AST) -> list[str]:

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import inspect
 import io
+import linecache
 import sys
 import tokenize
 import unicodedata
@@ -14,27 +15,33 @@ from farcall._errors import ScriptError
 
 _MAX_HISTORY_LINES = 1000
 
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
-def find_text(function: FunctionType) -> tuple[str, int]:
-    """Its `def`, and the number of that text's first line."""
+
+def find_text(function: FunctionType) -> tuple[str, _Definition]:
+    """Its `def`, from the first decorator on, and the tree of that."""
     code = function.__code__
-    try:
-        lines, first_line = inspect.getsourcelines(code)
-    except OSError as error:
-        found = next(filter(None, (_find_in(text, code) for text in _typed_programs())), None)
-        if found is None:
-            raise ScriptError(
-                f"the source of '{function.__name__}' cannot be read. Define it in a file or a "
-                "notebook."
-            ) from error
-        lines, first_line = found, code.co_firstlineno
-    return _with_normal_names("".join(lines)), first_line
+    # Not inspect.getsource(), which searches all modules, and so takes long once torch is imported.
+    linecache.checkcache(code.co_filename)
+    rest = linecache.getlines(code.co_filename, function.__globals__)[code.co_firstlineno - 1 :]
+    typed = (_find_in(program, code) for program in _typed_programs())
+    with contextlib.suppress(SyntaxError, tokenize.TokenError, StopIteration):
+        text = _with_normal_names(
+            "".join(inspect.getblock(rest) if rest else next(filter(None, typed)))
+        )
+        definition = parse_definition(text)
+        if definition.name == code.co_name:
+            return text, definition
+    raise ScriptError(
+        f"the source of '{code.co_name}' cannot be read, or has changed since it was loaded. "
+        "Define it in a file or a notebook."
+    )
 
 
-def parse_definition(text: str) -> ast.FunctionDef | ast.AsyncFunctionDef:
+def parse_definition(text: str) -> _Definition:
     # The `if` lets an indented definition parse as it is.
-    tree = ast.parse(f"if True:\n{text}" if text[0].isspace() else text)
-    return next(n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef))
+    tree = ast.parse(f"if True:\n{text}" if text[:1].isspace() else text)
+    return next(n for n in ast.walk(tree) if isinstance(n, _Definition))
 
 
 def _typed_programs() -> Iterator[str]:

@@ -17,7 +17,12 @@ class Operator(_core.Target):
 
         homes = (torch, torch.nn.functional, torch.special, torch.linalg, torch.Tensor)
         found = (getattr(home, self._name, None) for home in homes)
-        return next(filter(callable, found))(*args, **kwargs)
+        function = next(filter(callable, found), None)
+        if function is None and self._name.endswith("_"):  # torch has no gelu_(), for one.
+            return args[0].copy_(Operator(self._name[:-1])(args[0].clone(), *args[1:], **kwargs))
+        if function is None:
+            raise AttributeError(f"torch has no operator '{self._name}'")
+        return function(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Operator, (self._name,)

@@ -80,9 +80,9 @@ def test_only_a_def_with_source_can_be_a_script():
     "text",
     [
         "def f(x, k=2):\r\n\ty = x * \\\r\n k  # 倍\r\n\treturn y\r\n",
-        "def f(\n  x: 'T',\n  k: int = len([1, 2]),\n) -> None:\n  '\\d \\N{BULLET}'\n  return x * k\n",
+        "def f(\n  x: 'T',\n  k = len('ab'),\n) -> None:\n  '\\d \\N{BULLET}'\n  return x * k\n",
         "µ = 2\ndef f(x):\n    größe = x * µ\n    return größe\n",
-        "class A:\n  k = 2\n  def f(x, k=k):\n    '''Doc\nleft.'''\n# left\n    return x * k\nf = A.f\n",
+        "class A:\n  k = 2\n  def f(x, k=k):\n    '''A\nb'''\n# c\n    return x * k\nf = A.f\n",
         "from torch import mul as by\nD = {'k': (2,)}\ndef f(x): return by(x, D['k'][0])\n",
     ],
 )
@@ -153,7 +153,11 @@ def test_dtypes_devices_and_sizes_are_arguments_and_defaults():
 def test_every_operator_also_runs_in_torch():
     homes = (torch, functional, torch.special, torch.linalg, torch.Tensor)
     for name in dir(rpc.ops):
-        assert any(callable(getattr(home, name, None)) for home in homes), name
+        found = [getattr(home, n, None) for home in homes for n in (name, name.rstrip("_"))]
+        assert any(map(callable, found)), name
+    x = torch.ones(1)
+    assert rpc.ops.gelu_(x) is x
+    torch.testing.assert_close(x, gelu(torch.ones(1)))
 
 
 native_add = rpc.builtin("add")
@@ -260,4 +264,5 @@ def test_a_caller_can_watch_the_callees_stage_rise():
         rpc.rpc_sync("worker1", script, (torch.ones(3),))
         assert rpc.rpc_sync("worker1", script.wait_until_compiled, (60,))
         rpc.rpc_sync("worker1", script, (torch.ones(3),))
-        assert rpc.rpc_sync("worker1", script.stats)["calls_by_stage"][:2] == [1, 1]
+        interpreted, *compiled = rpc.rpc_sync("worker1", script.stats)["calls_by_stage"]
+        assert (interpreted, sum(compiled)) == (1, 1)

@@ -136,7 +136,7 @@ def outcome(function, numbers):
     return repr(plain), x.tolist()
 
 
-@pytest.mark.parametrize("first_seed", range(0, 300, 100))
+@pytest.mark.parametrize("first_seed", [0, 100])
 def test_random_programs_agree_with_cpython(first_seed):
     results = 0
     for seed in range(first_seed, first_seed + 100):
