@@ -158,19 +158,18 @@ TEST_F(RealNvrtcTest, PackedAccessesAreSingleInstructionsAndBatchesStayInRegiste
 
 TEST_F(RealNvrtcTest, AProcessMayExitDuringACompile) {
   const auto exit_while_compiling = [] {
-    const Example softmax = example("softmax", {8, 512});
-    const std::vector<Routine> many(30, softmax.routines(false)[0]);
-    const std::string source = cuda_platform().generate(many, target());
-    std::thread([source] {
+    // It runs after NVRTC's own handlers, and gives a compile time to trip over what they have
+    // done.
+    std::atexit([] { std::this_thread::sleep_for(300ms); });
+    const std::vector<Routine> routines{example("softmax", {8, 512}).routines(false)[0]};
+    expect_compiles(routines);
+    std::thread([source = cuda_platform().generate(routines, target())] {
       try {
-        cuda_platform().build(source, target(), 2min);
+        while (true) cuda_platform().build(source, target(), 2min);
       } catch (const Error&) {
         // It was stopped.
       }
     }).detach();
-    // So that it is well under way, and goes on while the program's own handlers run.
-    std::atexit([] { std::this_thread::sleep_for(100ms); });
-    std::this_thread::sleep_for(400ms);
     std::exit(0);
   };
   GTEST_FLAG_SET(death_test_style, "threadsafe");

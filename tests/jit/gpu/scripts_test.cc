@@ -235,13 +235,21 @@ TEST_F(GpuScriptTest, ElementsAndTensorsReachTheHostAndOtherDevices) {
 }
 
 TEST_F(GpuScriptTest, ACallWaitsForNothingAndKeepsItsArgumentsMemory) {
-  const auto script = define("(x): return (x @ x).sum(1) + 1");
-  fake_driver().device.hold(stream_);
-  const Future result =
-      script->call(mirrored(List{tensor_of({1, 2, 3, 4}, {2, 2})}, kGpu).items(), {});
-  fake_driver().device.settle();
-  fake_driver().device.resume(stream_);
-  EXPECT_EQ(elements(mirrored(result.wait(), Device::cpu())), (std::vector<double>{18, 38}));
+  const Tensor memory = mirrored(tensor_of({1, 2, 3, 4}), kGpu).as_tensor();
+  for (const char* text : {"(x): return x + 1", "(x): return x @ x", "(x): return x.clone()"}) {
+    const auto released = std::make_shared<std::atomic<bool>>(false);
+    fake_driver().device.hold(stream_);
+    define(text)
+        ->call({Tensor::wrap(memory.data(), {2, 2}, {2, 1}, kFloat32, kGpu,
+                             [=] { *released = true; })},
+               {})
+        .wait();
+    fake_driver().device.settle();
+    EXPECT_FALSE(*released) << text;
+    fake_driver().device.resume(stream_);
+    fake_driver().device.settle();
+    EXPECT_TRUE(*released) << text;
+  }
 }
 
 TEST_F(GpuScriptTest, TemporariesGoBackInStreamOrderWithNoEventToWaitFor) {
