@@ -10,7 +10,8 @@ namespace {
 // `a`, `b` and `c` are the operands in the schema's order; `x != x` is the test for NaN. A default
 // that is a number makes a coefficient, and any other picks among the forms of a name. `&` and `|`
 // stand for `&&` and `||`, which would be branches. Names that begin with `_` are steps of other
-// operators.
+// operators. Jobs and replay files name a formula by its operator and its place among that one's
+// forms, so keep the names, and add a form behind the others.
 // NOLINTBEGIN(misc-redundant-expression,bugprone-branch-clone)
 // clang-format off
 using enum TypeRule;

@@ -8,12 +8,16 @@ logical_not bitwise_not exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tanh er
 absolute negative clone detach float double half bfloat16 bool contiguous cpu t"""
 
 BINARY = """add sub mul div floor_divide remainder fmod pow eq ne lt le gt ge logical_and logical_or
-logical_xor bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift minimum maximum
-max min clamp_min clamp_max subtract multiply divide true_divide"""
+logical_xor bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift minimum
+maximum max min clamp_min clamp_max subtract multiply divide true_divide"""
 
 ELEMENTWISE = [
     *(f"x.{name}()" for name in UNARY.split()),
-    *(f"x {sign} {n}" for sign in "+ - * / // % < ==".split() for n in ("3", "-0.75")),
+    *(
+        f"x {sign} {n}"
+        for sign in ("+", "-", "*", "/", "//", "%", "<", "==")
+        for n in ("3", "-0.75")
+    ),
     *(f"x ** {n}" for n in (2, 3, 0.5, -0.5, -1, -2, 0, 4, 1.5, 2.0)),
     *(f"x.{name}" for name in ("clamp(-1, 2)", "clip(min=0.5)", "clamp(max=1)", "clamp(y, z)")),
     *(f"F.{name}(x)" for name in ("silu", "gelu", "softplus", "leaky_relu")),
@@ -85,7 +89,7 @@ DIMS = ["", "0", "-1, True", "dim=(0, -1)", "dim=[1], keepdim=True", "dim=(0, 0)
 REDUCTIONS = [
     *(
         f"x.{name}({dims})"
-        for name, dims in itertools.product("sum mean amax amin any all".split(), DIMS)
+        for name, dims in itertools.product(("sum", "mean", "amax", "amin", "any", "all"), DIMS)
     ),
     *(
         f"x.{name}({dims})"

@@ -15,7 +15,7 @@ import torch
 import farcall as rpc
 import operator_cases as cases
 from farcall.testing import Group
-from support import PRELOAD
+from support import PRELOAD, run_program
 
 REALS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int32, torch.int64]
@@ -176,3 +176,24 @@ def test_an_operator_agrees_with_torch(body: str, interpreter: Group, tmp_path: 
 def test_every_operator_has_a_case() -> None:
     named = set(re.findall(r"\.(\w+)\(", " ".join(BODIES))) | {"matmul"}
     assert {name for name in dir(rpc.ops) if not name.endswith("_")} - named == set()
+
+
+PRODUCTS = """
+    import farcall as rpc
+
+    @rpc.script
+    def product_is_right(rows: int) -> bool:
+        x = rpc.ops.arange(rows * 200.0).view(rows, 200) % 3
+        return (x[:70] @ x.T == (x[:70, None] * x).sum(-1)).all().item()
+
+    assert product_is_right(150) and product_is_right(1)
+"""
+
+
+@pytest.mark.parametrize("loads", [True, False])
+def test_products_are_right_with_openblas_and_without(loads: bool, tmp_path: Path) -> None:
+    if not loads:
+        (tmp_path / "libopenblas.so.0").touch()
+    result = run_program(tmp_path, PRODUCTS, env={"LD_LIBRARY_PATH": str(tmp_path)})
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("OpenBLAS did not load") == (0 if loads else 1)

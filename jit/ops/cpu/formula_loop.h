@@ -45,7 +45,9 @@ int run_block(int64_t count, void* const* data) {
   const T single_c = *c;
   auto* result = static_cast<Result*>(data[kOperands]);
   // The result may be an operand, but never overlaps one in part.
+#ifndef __clang__
 #pragma GCC ivdep
+#endif
   for (int64_t i = 0; i < count; ++i) {
     result[i] = Element()(normalised(a[i]), normalised(kPacked > 1 ? b[i] : single_b),
                           normalised(kPacked > 2 ? c[i] : single_c), fault);
