@@ -8,8 +8,9 @@ namespace {
 using detail::TargetKind;
 using detail::jit::ScriptSource;
 
-ScriptSource source_of(std::string text, const Script::Globals& globals) {
-  ScriptSource source{.text = std::move(text), .file = "<script>"};
+ScriptSource source_of(std::string text, const Script::Globals& globals,
+                       std::optional<bool> dynamic) {
+  ScriptSource source{.text = std::move(text), .file = "<script>", .dynamic = dynamic};
   for (const auto& [name, meaning] : globals) {
     const Target* target = std::get_if<Target>(&meaning);
     if (target == nullptr) {
@@ -32,8 +33,8 @@ ScriptSource source_of(std::string text, const Script::Globals& globals) {
 Target::Target(std::shared_ptr<detail::jit::ScriptFunction> script)
     : kind_(detail::TargetKind::kScript), name_(script->hash()), script_(std::move(script)) {}
 
-Script::Script(std::string source, const Globals& globals)
-    : Target(detail::jit::ScriptFunction::define(source_of(std::move(source), globals))) {}
+Script::Script(std::string source, const Globals& globals, std::optional<bool> dynamic)
+    : Target(detail::jit::ScriptFunction::define(source_of(std::move(source), globals, dynamic))) {}
 
 Value Script::operator()(Arguments args, const Dict& kwargs) const {
   return script()->run(List(args.begin(), args.end()), kwargs, &detail::process_host());

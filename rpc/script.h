@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <variant>
 
@@ -22,7 +23,9 @@ class Script : public Target {
   using Globals = std::map<std::string, std::variant<Value, Target>>;
 
   // `source` is one `def`. Throws kScript, showing the line, for anything outside the language.
-  explicit Script(std::string source, const Globals& globals = {});
+  // `dynamic` says whether a kernel serves any sizes. If absent, that is learned from the calls.
+  explicit Script(std::string source, const Globals& globals = {},
+                  std::optional<bool> dynamic = std::nullopt);
 
   // Runs it on this thread. Its own calls go through the process's worker.
   Value operator()(Arguments args, const Dict& kwargs = {}) const;

@@ -156,11 +156,13 @@ FunctionLowering::Iteration FunctionLowering::zip_iteration(Offset offset, Expre
   }
   const auto length = [=, this] {
     std::vector<Input> lengths;
+    lengths.reserve(inner.size());
     for (const Iteration& each : inner) lengths.push_back(each.length());
     return lengths.size() == 1 ? lengths[0] : compute(offset, "builtins.min", lengths);
   };
   return {length, [=, this](Input index) {
             std::vector<Input> items;
+            items.reserve(inner.size());
             for (const Iteration& each : inner) items.push_back(each.item(index));
             return compute(offset, "tuple", items);
           }};

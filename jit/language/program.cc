@@ -24,7 +24,8 @@ Value to_value(const Instruction& instruction) {
 }  // namespace
 
 Value to_value(const Program& program) {
-  List fields{to_value(program.signature), program.constants};
+  const std::optional<bool> dynamic = program.sources[0]->dynamic;
+  List fields{to_value(program.signature), dynamic ? Value(*dynamic) : Value(), program.constants};
   for (const Instruction& instruction : program.code) fields.push_back(to_value(instruction));
   return fields;
 }

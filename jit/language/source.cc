@@ -5,7 +5,7 @@
 namespace farcall::detail::jit {
 namespace {
 
-constexpr size_t kFieldCount = 7;
+constexpr size_t kFieldCount = 8;
 constexpr size_t kMaxScripts = 1000;  // Which bounds every recursion over them.
 
 template <class T>
@@ -22,7 +22,8 @@ size_t append(const ScriptSource& source, List& table,
     scripts.emplace_back(name, append(*script, table, positions));
   }
   table.emplace_back(List{source.text, source.file, source.first_line, to_dict(source.globals),
-                          to_dict(source.names), std::move(scripts), to_dict(source.defaults)});
+                          to_dict(source.names), std::move(scripts), to_dict(source.defaults),
+                          source.dynamic ? Value(*source.dynamic) : Value()});
   return positions[&source] = table.size() - 1;
 }
 
@@ -57,6 +58,7 @@ ScriptSource source_from_value(const Value& value) {
       source.scripts[key.as_string()] = table[item.as_int()];
     }
     for (const auto& [key, item] : fields[6].as_dict()) source.defaults[key.as_string()] = item;
+    if (!fields[7].is_none()) source.dynamic = fields[7].as_bool();
     table.push_back(std::make_shared<const ScriptSource>(std::move(source)));
   }
   return *table.back();

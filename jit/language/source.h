@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "farcall/core/value.h"
@@ -35,6 +36,10 @@ struct ScriptSource {
 
   // By parameter. They take the place of the defaults in the text, which may then be any Python.
   ByName<Value> defaults;
+
+  // Whether kernels serve any sizes, or only one set each. If absent, that is learned from the
+  // calls. It means nothing where the script is inlined.
+  std::optional<bool> dynamic;
 };
 
 // For the wire. A script that is named many times is there once.

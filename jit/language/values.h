@@ -30,7 +30,7 @@ class ScriptObject : public ForeignObject {
   }
 
  private:
-  const std::vector<Tensor> no_tensors_;
+  std::vector<Tensor> no_tensors_;
 };
 
 struct FutureObject final : ScriptObject {

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, overload
 
 from farcall._errors import ScriptError
 from farcall._script_function import Script
@@ -11,16 +11,29 @@ from farcall._script_method import ScriptMethod
 from farcall._script_source import bind_own_name, capture, is_method
 
 
-def script(fn: Callable[..., Any]) -> Script | ScriptMethod:
+@overload
+def script(fn: Callable[..., Any], *, dynamic: bool | None = None) -> Script | ScriptMethod: ...
+@overload
+def script(
+    *, dynamic: bool | None = None
+) -> Callable[[Callable[..., Any]], Script | ScriptMethod]: ...
+def script(fn: Callable[..., Any] | None = None, *, dynamic: bool | None = None) -> Any:
     """Makes `fn` a script function, to be called here or on any worker, even one with no Python.
 
     It answers at once from an interpreter, and from compiled kernels when those are ready. If its
     first parameter is `self`, it is a method. Raises ScriptError, showing the line, for anything
     outside the script language.
+
+    With `dynamic=True` a kernel serves any sizes, and with False only one set of them. None learns
+    from the calls which sizes change.
     """
+    if dynamic is not None and not isinstance(dynamic, bool):
+        raise TypeError(f"dynamic must be True, False or None, but got {dynamic!r}")
+    if fn is None:
+        return functools.partial(script, dynamic=dynamic)
     if not isinstance(fn, FunctionType) or fn.__name__ == "<lambda>":
         raise ScriptError(f"a script must be a function written with `def`, but got {fn!r}")
-    source, twin, names_itself = capture(fn)
+    source, twin, names_itself = capture(fn, dynamic)
     made = ScriptMethod(source, twin) if is_method(fn) else Script(source, twin)
     if isinstance(made, Script) and names_itself:
         bind_own_name(twin, made._unnamed)

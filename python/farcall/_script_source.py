@@ -37,6 +37,7 @@ class Source(NamedTuple):
     names: dict[str, str]
     scripts: dict[str, _core.Script]
     defaults: dict[str, Any]
+    dynamic: bool | None
 
 
 def is_method(function: FunctionType) -> bool:
@@ -44,12 +45,12 @@ def is_method(function: FunctionType) -> bool:
     return code.co_argcount > 0 and code.co_varnames[0] == "self"
 
 
-def capture(function: FunctionType) -> tuple[Source, FunctionType, bool]:
+def capture(function: FunctionType, dynamic: bool | None) -> tuple[Source, FunctionType, bool]:
     """Also returns a copy of `function` that sees those same values whatever happens later, and
     whether that needs bind_own_name()."""
     code = function.__code__
     text, definition = find_text(function)
-    source = Source(text, code.co_filename, code.co_firstlineno, {}, {}, {}, {})
+    source = Source(text, code.co_filename, code.co_firstlineno, {}, {}, {}, {}, dynamic)
     members = _members_in(definition.body)
 
     outer = members.keys() - {*code.co_varnames, *code.co_cellvars}
@@ -135,7 +136,7 @@ def _capture(source: Source, spelling: str, thing: Any, members: _Members) -> An
 def _constant(thing: Any, depth: int = 0) -> Any:
     if depth > _MAX_DEPTH or hasattr(type(thing), "__dlpack__"):  # Tensors are arguments.
         return _NO_CONSTANT
-    plain = thing if type(thing) is bool else simplify(thing)
+    plain: Any = thing if type(thing) is bool else simplify(thing)
     if type(plain) is int and not -(2**63) <= plain < 2**63:
         return _NO_CONSTANT
     if plain is None or type(plain) in (bool, int, float, str):

@@ -78,6 +78,7 @@ jit::ScriptSource to_source(nb::handle given) {
                            .first_line = nb::cast<int>(given.attr("first_line")),
                            .globals = by_name(given.attr("globals")),
                            .defaults = by_name(given.attr("defaults"))};
+  if (!given.attr("dynamic").is_none()) source.dynamic = nb::cast<bool>(given.attr("dynamic"));
   for (const auto& [name, full_name] : by_name(given.attr("names"))) {
     source.names[name] = full_name.as_string();
   }

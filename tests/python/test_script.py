@@ -68,6 +68,19 @@ def test_an_error_shows_the_file_and_the_line():
             return os
 
 
+@pytest.mark.usefixtures("in_worker0")
+def test_each_choice_of_dynamic_is_a_function_of_its_own_wherever_it_goes(link):
+    def negate(x):
+        return -x, link
+
+    for dynamic in (None, False, True):
+        script = rpc.script(dynamic=dynamic)(negate)
+        assert rpc.rpc_sync("worker1", script, (1,)) == (-1, link)
+        assert sum(rpc.rpc_sync("worker1", script.stats)["calls_by_stage"]) == 1
+    with pytest.raises(TypeError, match="True, False or None"):
+        rpc.script(dynamic=1)
+
+
 def test_only_a_def_with_source_can_be_a_script():
     scope = {}
     exec("def hidden(x): return x", scope)
