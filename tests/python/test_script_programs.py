@@ -6,10 +6,11 @@ import random
 import re
 import traceback
 
-import pytest
 import torch
 
 import farcall as rpc
+from farcall.testing import Group
+from support import PRELOAD
 
 NUMBERS = ("a", "b", "c", "late")
 
@@ -136,10 +137,9 @@ def outcome(function, numbers):
     return repr(plain), x.tolist()
 
 
-@pytest.mark.parametrize("first_seed", [0, 100])
-def test_random_programs_agree_with_cpython(first_seed):
+def compare_programs():
     results = 0
-    for seed in range(first_seed, first_seed + 100):
+    for seed in range(200):
         writer = Writer(seed)
         text = writer.program()
         script = rpc.script(define(text, helper=helper))
@@ -149,4 +149,10 @@ def test_random_programs_agree_with_cpython(first_seed):
             expected = outcome(plain, numbers)
             assert outcome(script, numbers) == expected, f"f{tuple(numbers)} of\n{text}"
             results += not isinstance(expected, int)
-    assert results > 100
+    assert results > 200
+
+
+def test_random_programs_agree_with_cpython(tmp_path):
+    """In a process of its own, whose many compile jobs end with it."""
+    with Group(1, init=False, preload=PRELOAD, env={"FARCALL_CACHE_DIR": str(tmp_path)}) as group:
+        group.run(0, compare_programs)
