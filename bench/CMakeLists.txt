@@ -6,5 +6,5 @@ target_link_libraries(farcall-bench-floors PRIVATE farcall::tensorpipe Threads::
 add_executable(farcall-bench-calls native/calls.cc)
 target_link_libraries(farcall-bench-calls PRIVATE farcall)
 
-add_executable(farcall-bench-futures native/futures.cc)
-target_link_libraries(farcall-bench-futures PRIVATE farcall farcall::benchmark)
+add_executable(farcall-bench-parts native/futures.cc native/guards.cc)
+target_link_libraries(farcall-bench-parts PRIVATE farcall farcall::benchmark)

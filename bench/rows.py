@@ -27,7 +27,7 @@ class Row:
 
 
 def all_rows() -> list[Row]:
-    return [*_over("shm"), *_over("tcp"), *_futures()]
+    return [*_over("shm"), *_over("tcp"), *_parts()]
 
 
 def _floor(name: str, size_bytes: int) -> Metric:
@@ -97,8 +97,11 @@ def _over(transport: str) -> Iterator[Row]:
     yield cpp("memory", target=Under(30), unit="MB")
 
 
-def _futures() -> Iterator[Row]:
-    source = GoogleBenchmark("farcall-bench-futures")
+def _parts() -> Iterator[Row]:
+    source = GoogleBenchmark("farcall-bench-parts")
     direct = Metric(source, "direct_call", "direct call")
     for name, benchmark in (("ready", "ready_future"), ("then", "then_on_complete_future")):
         yield Row(f"future/{name}", Metric(source, benchmark, "farcall"), (direct,), unit="ns")
+    yield Row(
+        "guards/four-tensors", Metric(source, "four_tensors", "farcall"), (), Under(1000), "ns"
+    )

@@ -1,7 +1,6 @@
-farcall_add_part(jit SOURCES script_function.cc USES farcall_core farcall::fmt farcall::sodium)
-foreach(folder ops language fusion codegen stages)
+farcall_add_part(jit
+  SOURCES script_function.cc
+  USES farcall_core farcall::fmt farcall::json farcall::sodium)
+foreach(folder files ops language fusion codegen gpu shapes replay stages)
   add_subdirectory(${folder})
 endforeach()
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/gpu/CMakeLists.txt)
-  add_subdirectory(gpu)
-endif()

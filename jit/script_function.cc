@@ -55,10 +55,7 @@ class ScriptFunction::State final : public Accelerator {
  public:
   explicit State(const ScriptSource& source) : program(link(source)) {}
 
-  Advance advance(Frame& frame) override {
-    const auto [stage, to_interpret] = segments.advance(frame);
-    return {stage, to_interpret};
-  }
+  Advance advance(Frame& frame) override { return segments.advance(frame); }
 
   void note_call(int stage) override {
     last_stage.store(stage, std::memory_order_relaxed);

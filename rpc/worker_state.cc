@@ -8,6 +8,7 @@
 #include "farcall/core/future_state.h"
 #include "farcall/core/layout.h"
 #include "farcall/rpc/compile_service.h"
+#include "farcall/rpc/profile_service.h"
 #include "farcall/rpc/request_callback.h"
 #include "farcall/rpc/rref_handle.h"
 
@@ -65,6 +66,7 @@ void WorkerState::start() {
   Services services;
   group_shutdown_.add_services(services);
   add_compile_service(services);
+  add_profile_service(services);
   gatherings_->add_services(services);
   loans_->add_services(services);
   RRefHandle::add_services(services, *this);

@@ -6,6 +6,7 @@
 #include "farcall/core/process.h"
 #include "farcall/cuda/cuda_backend.h"
 #include "farcall/jit/gpu/gpu_backend.h"
+#include "farcall/rpc/profile_service.h"
 #include "farcall/rpc/script_host.h"
 #include "farcall/runtime/group_settings.h"
 #include "farcall/runtime/local_compiler.h"
@@ -80,9 +81,13 @@ void init_rpc(const std::string& name, const Options& options) {
   try {
     const std::shared_ptr<detail::Agent> agent = join(name, options);
     const auto worker = std::make_shared<Worker>(agent, options.rpc_timeout);
-    detail::set_compile_workers(agent, compile_worker_ranks(*worker, options));
+    const std::vector<int> compile_workers = compile_worker_ranks(*worker, options);
+    const int rank = worker->info().id;
+    detail::set_compile_workers(agent, compile_workers);
+    detail::jit::set_profile_rank(rank);
     set_process_worker(worker);  // First, since the very first handler may ask for it.
     worker->start();
+    detail::jit::set_profile_rank(rank, detail::mirror_profiles(agent, rank, compile_workers));
   } catch (...) {
     set_process_worker(nullptr);
     throw;

@@ -1,8 +1,12 @@
 """The process that measures. It prints, as JSON, the rounds of samples for each case and figure."""
 
+import importlib
 import json
+import os
+import random
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -98,9 +102,62 @@ def first_compile(bench: Bench, _rounds: int, _seconds: float) -> Rounds:
     return {"first": [[bench.time(bench.compiled())]]}
 
 
+def symbolic(bench: Bench, rounds: int, seconds: float) -> Rounds:
+    scripts = {
+        label: farcall.script(dynamic=dynamic)(bench.case.function)
+        for label, dynamic in {"farcall": True, "static": False}.items()
+    }
+    for script in scripts.values():
+        bench.time(script)
+        script.wait_until_compiled()
+        bench.check(script)
+        if script.stats()["stage"] != 2:
+            raise AssertionError(f"{bench.case.name} is not compiled: {script.stats()}")
+    return bench.in_turns(dict(scripts), rounds, seconds)
+
+
+def _many_lengths(bench: Bench, function: Function) -> float:
+    """Microseconds for 100 calls with 20 numbers of rows, in an order that the seed picks."""
+    rows = [bench.case.rows + 8 * step for step in range(20)] * 5
+    random.Random(os.environ["BENCH_SEED"]).shuffle(rows)
+    calls = [replace(bench.case, rows=count).arguments(bench.device) for count in rows]
+    start = perf_counter()
+    for arguments in calls:
+        function(*arguments)
+    return (perf_counter() - start) * 1e6
+
+
+def lengths_script(bench: Bench, _rounds: int, _seconds: float) -> Rounds:
+    """The time to define it counts. The wait for its kernels is apart."""
+    start = perf_counter()
+    script = farcall.script(bench.case.function)
+    calls = (perf_counter() - start) * 1e6 + _many_lengths(bench, script)
+    start = perf_counter()
+    script.wait_until_compiled()
+    wait = (perf_counter() - start) * 1e6
+    bench.check(script)
+    return {"calls": [[calls]], "all": [[calls + wait]], "jobs": [[script.stats()["compile_jobs"]]]}
+
+
+def lengths_compile(bench: Bench, _rounds: int, _seconds: float) -> Rounds:
+    importlib.import_module("torch._inductor.compile_fx")
+    return {"calls": [[_many_lengths(bench, torch.compile(bench.case.function))]]}
+
+
+TASKS = (
+    steady,
+    interpreted,
+    first_script,
+    first_compile,
+    symbolic,
+    lengths_script,
+    lengths_compile,
+)
+
+
 def main() -> None:
     task, device, rounds, seconds, *names = sys.argv[1:]
-    measure = {f.__name__: f for f in (steady, interpreted, first_script, first_compile)}[task]
+    measure = next(each for each in TASKS if each.__name__ == task)
     results = {}
     for name in names:
         print(f"{task}: {name}", file=sys.stderr)

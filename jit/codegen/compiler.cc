@@ -9,8 +9,6 @@
 namespace farcall::detail::jit {
 namespace {
 
-constexpr std::chrono::seconds kCompileTimeout{60};
-
 std::atomic<Compiler*> installed_compiler{nullptr};
 
 }  // namespace
@@ -27,10 +25,11 @@ Bytes run_compile_job(const Bytes& job) {
 }
 
 Bytes run_compile_job_once(const Bytes& job, const KernelCache& cache) {
-  const Fd lock = cache.lock(job, deadline_after(kCompileTimeout));
-  if (std::optional<Bytes> kept = cache.find(job)) return *std::move(kept);
+  const CacheKey key(job);
+  const Fd lock = cache.lock(key, deadline_after(kCompileTimeout));
+  if (std::optional<Bytes> kept = cache.find(key)) return *std::move(kept);
   Bytes answer = run_compile_job(job);
-  cache.keep(job, answer);
+  cache.keep(key, answer);
   return answer;
 }
 

@@ -5,6 +5,8 @@
 
 namespace farcall::detail::jit {
 
+inline constexpr std::chrono::seconds kCompileTimeout{60};
+
 // Has run_compile_job() called somewhere, usually in another process.
 class Compiler {
  public:

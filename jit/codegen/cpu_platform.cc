@@ -21,6 +21,7 @@ constexpr int64_t kCostOfACall = 12;  // Such as exp().
 constexpr int64_t kCostOfMemory = 3;
 
 constexpr int64_t kColumnsPerThread = 1024;  // A page of floats, which the prefetcher follows.
+constexpr int64_t kVectorLanes = 8;
 constexpr int64_t kScratchOnStack = 32 << 10;
 constexpr int64_t kMaxScratchBytes = 64 << 20;
 
@@ -132,8 +133,8 @@ class CpuPlatform final : public Platform {
 
   DeviceLimits limits(Device /*device*/) const override {
     const int64_t threads = thread_count();
-    if (threads == 1) return {1, 1, kMaxScratchBytes};
-    return {2 * threads, 2 * threads * kColumnsPerThread, kMaxScratchBytes};
+    if (threads == 1) return {1, 1, kMaxScratchBytes, kVectorLanes};
+    return {2 * threads, 2 * threads * kColumnsPerThread, kMaxScratchBytes, kVectorLanes};
   }
 
   std::vector<Schedule> schedules(const Kernel& kernel,

@@ -10,13 +10,13 @@
 #include <filesystem>
 #include <random>
 
-#include "farcall/core/backoff.h"
-#include "farcall/core/environment.h"
 #include "farcall/core/error.h"
 #include "farcall/core/log.h"
 #include "farcall/jit/codegen/compile_job.h"
 #include "farcall/jit/codegen/compiler.h"
-#include "farcall/jit/codegen/whole_file.h"
+#include "farcall/jit/files/file_lock.h"
+#include "farcall/jit/files/user_files.h"
+#include "farcall/jit/files/whole_file.h"
 
 namespace farcall::detail::jit {
 namespace {
@@ -24,7 +24,7 @@ namespace {
 constexpr std::string_view kSuffix = ".kernel";
 constexpr int kOpenFlags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
 
-std::string entry_name(const Bytes& job) { return fingerprint(job).append(kSuffix); }
+std::string entry_name(const CacheKey& key) { return key.name + std::string(kSuffix); }
 
 void require_private(const Fd& file, const char* what) {
   struct stat status {};
@@ -45,24 +45,17 @@ void warn_once(const std::string& folder) {
 
 }  // namespace
 
-KernelCache KernelCache::of_this_user() {
-  for (const auto& [variable, rest] : {std::pair{"FARCALL_CACHE_DIR", "/kernels"},
-                                       {"XDG_CACHE_HOME", "/farcall/kernels"},
-                                       {"HOME", "/.cache/farcall/kernels"}}) {
-    const std::string root = environment_variable(variable);
-    std::error_code ignored;
-    if (!root.empty()) return KernelCache(std::filesystem::absolute(root + rest, ignored));
-  }
-  return KernelCache(fmt::format("/tmp/farcall-kernels-{}", geteuid()));
-}
+CacheKey::CacheKey(const Bytes& job) : job(job), name(fingerprint(job)) {}
 
-std::optional<Bytes> KernelCache::find(const Bytes& job) const {
+KernelCache KernelCache::of_this_user() { return KernelCache(user_folder("kernels")); }
+
+std::optional<Bytes> KernelCache::find(const CacheKey& key) const {
   try {
-    const Fd entry(openat(open_folder().get(), entry_name(job).c_str(), O_RDONLY | kOpenFlags));
+    const Fd entry(openat(open_folder().get(), entry_name(key).c_str(), O_RDONLY | kOpenFlags));
     if (!entry) return std::nullopt;
     require_private(entry, "an entry");
     Bytes answer{read_whole_file(entry)};
-    open_answer(job, answer);
+    open_answer(key.job, answer);
     futimens(entry.get(), nullptr);
     return answer;
   } catch (const Error& error) {
@@ -71,7 +64,7 @@ std::optional<Bytes> KernelCache::find(const Bytes& job) const {
   }
 }
 
-void KernelCache::keep(const Bytes& job, const Bytes& answer) const {
+void KernelCache::keep(const CacheKey& key, const Bytes& answer) const {
   Fd folder;
   const std::string draft = fmt::format("draft-{:x}{}", std::random_device()(), kSuffix);
   try {
@@ -80,7 +73,7 @@ void KernelCache::keep(const Bytes& job, const Bytes& answer) const {
         openat(folder.get(), draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | kOpenFlags, 0600));
     if (!file) throw errno_error("making a file");
     write_whole_file(file, answer.data);
-    if (renameat(folder.get(), draft.c_str(), folder.get(), entry_name(job).c_str()) != 0) {
+    if (renameat(folder.get(), draft.c_str(), folder.get(), entry_name(key).c_str()) != 0) {
       throw errno_error("naming a file");
     }
     evict(folder);
@@ -90,25 +83,18 @@ void KernelCache::keep(const Bytes& job, const Bytes& answer) const {
   }
 }
 
-void KernelCache::forget(const Bytes& job) const {
+void KernelCache::forget(const CacheKey& key) const {
   try {
-    unlinkat(open_folder().get(), entry_name(job).c_str(), 0);
+    unlinkat(open_folder().get(), entry_name(key).c_str(), 0);
   } catch (const Error&) {
     // What cannot be reached is not found either.
   }
 }
 
-// Each job has a byte of one file. The kernel frees the lock of a process that dies.
-Fd KernelCache::lock(const Bytes& job, Deadline deadline) const {
+Fd KernelCache::lock(const CacheKey& key, Deadline deadline) const {
   try {
     Fd file(openat(open_folder().get(), "lock", O_RDWR | O_CREAT | kOpenFlags, 0600));
-    struct flock byte {};
-    byte.l_type = F_WRLCK;
-    byte.l_start = std::stoll(fingerprint(job).substr(0, 12), nullptr, 16);
-    byte.l_len = 1;
-    Backoff backoff(deadline);
-    while (fcntl(file.get(), F_OFD_SETLK, &byte) != 0 && errno == EAGAIN && backoff.pause())
-      continue;
+    lock_byte(file, key.name, deadline);
     return file;
   } catch (const Error&) {
     return {};
@@ -117,9 +103,7 @@ Fd KernelCache::lock(const Bytes& job, Deadline deadline) const {
 
 // All else goes through this descriptor, so the folder that was checked is the one that is used.
 Fd KernelCache::open_folder() const {
-  std::error_code ignored;
-  std::filesystem::create_directories(std::filesystem::path(folder_).parent_path(), ignored);
-  mkdir(folder_.c_str(), 0700);
+  make_folder(folder_);
   Fd folder(open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!folder) throw errno_error("opening it");
   require_private(folder, "it");

@@ -9,6 +9,15 @@
 
 namespace farcall::detail::jit {
 
+// A job, which must outlive it, with its fingerprint. Making one generates the job's source, and
+// throws if the job is malformed.
+struct CacheKey {
+  explicit CacheKey(const Bytes& job);
+
+  const Bytes& job;
+  const std::string name;
+};
+
 // The answers to compile jobs, on disk. Any number of threads and processes may share a folder.
 //
 // Nothing here throws: a folder that is missing, full or read-only, or an entry that is damaged, is
@@ -24,16 +33,16 @@ class KernelCache {
   // the program's own threads can do safely.
   static KernelCache of_this_user();
 
-  std::optional<Bytes> find(const Bytes& job) const;
+  std::optional<Bytes> find(const CacheKey& key) const;
 
   // Makes room by dropping the entries that were used least recently.
-  void keep(const Bytes& job, const Bytes& answer) const;
+  void keep(const CacheKey& key, const Bytes& answer) const;
 
-  void forget(const Bytes& job) const;
+  void forget(const CacheKey& key) const;
 
-  // Waits until nobody else is compiling `job` for this folder, or until `deadline`, and keeps them
-  // waiting while the result lives.
-  Fd lock(const Bytes& job, Deadline deadline) const;
+  // Waits until nobody else is compiling that job for this folder, or until `deadline`, and keeps
+  // them waiting while the result lives.
+  Fd lock(const CacheKey& key, Deadline deadline) const;
 
  private:
   Fd open_folder() const;

@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 
 #include "farcall/core/error.h"
-#include "farcall/jit/codegen/whole_file.h"
+#include "farcall/jit/files/whole_file.h"
 
 namespace farcall::detail::jit {
 

@@ -37,14 +37,18 @@ std::vector<bool> private_buffers(const std::vector<Group>& groups,
 }
 
 // A half that never leaves its kernel stays a float, unless the script has asked for the rounding
-// by converting to it.
+// by converting to it. One that is compared must be rounded too, or it would not equal its own
+// maximum once that has been stored.
 void widen_halves(std::vector<Group>& groups, std::vector<Buffer>& buffers,
                   std::vector<bool> widens) {
   for (const Group& group : groups) {
     for_each_memory_term(group, [&](const Statement& statement, const Term& term) {
       const bool converts = statement.kind == Statement::Kind::kCopy && &term == &statement.out() &&
                             statement.terms[1].dtype != term.dtype;
-      if (converts || !is_half(term.dtype)) widens[term.buffer] = false;
+      const bool compares = statement.reduces()
+                                ? statement.reduction != Reduction::kSum
+                                : statement.formula && statement.formula->gives_bool;
+      if (converts || compares || !is_half(term.dtype)) widens[term.buffer] = false;
     });
   }
   for (Group& group : groups) {
@@ -87,7 +91,7 @@ std::vector<BufferId> Task::buffers() const {
 }
 
 Fusion fuse(Trace trace, const DeviceLimits& limits) {
-  simplify(trace);
+  for (const TracePass& pass : trace_passes()) pass.run(trace);
   std::vector<Group> groups = group_statements(trace, limits);
   const std::vector<bool> is_private = private_buffers(groups, trace.buffers);
   widen_halves(groups, trace.buffers, is_private);

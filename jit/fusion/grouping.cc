@@ -11,7 +11,8 @@ namespace {
 constexpr int64_t kWorthSharing = 1 << 16;  // Elements, below which one core or block is enough.
 constexpr int64_t kLongestPart = 1 << 22;   // Of a reduction, so that a part of it can be checked.
 constexpr int64_t kShortestPart = 1 << 12;
-constexpr int64_t kShortestRow = 16;  // A loop over fewer elements costs more than memory would.
+constexpr int64_t kFewestTurns = 256;  // Of a part, so that the partial results are few.
+constexpr int64_t kShortestRow = 16;   // A loop over fewer elements costs more than memory would.
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -58,7 +59,9 @@ class RowRules {
                                     ? 1
                                     : std::min({divide_up(4 * wanted, rows), length / kShortestRow,
                                                 statement.elements() / kShortestPart});
-    return std::max(for_sharing, divide_up(length, kLongestPart));
+    const int64_t width = runs_across(statement, row_rank) ? statement.sizes[row_rank - 1] : 1;
+    return std::max(for_sharing,
+                    std::min(divide_up(length * width, kLongestPart), length / kFewestTurns));
   }
 
   // A reduction that will be split must be the only loop of its kernel, so it shares all its loops.
@@ -145,6 +148,17 @@ Group with_phases(std::vector<Statement> statements, size_t row_rank) {
   return group;
 }
 
+// Elementwise work on many pairs or triples takes each as a row, so that vectors run across them.
+size_t row_rank_for_vectors(const std::vector<Statement>& statements, size_t shared,
+                            const DeviceLimits& limits) {
+  const Extents& sizes = statements[0].sizes;
+  const bool has_loops = std::ranges::any_of(
+      statements, [&](const Statement& each) { return each.sizes.size() > shared; });
+  const bool ends_short = shared >= 2 && sizes[shared - 1] < limits.vector_lanes &&
+                          sizes[shared - 2] >= 4 * limits.vector_lanes;
+  return ends_short && !has_loops ? shared - 1 : shared;
+}
+
 // Has `reduction`, whose first loop counts parts, write to a new buffer. Returns the reduction of
 // that.
 Statement reduce_in_two_steps(Statement& reduction, size_t row_rank, Trace& trace) {
@@ -171,7 +185,7 @@ void add_split_groups(std::vector<Statement> statements, int64_t parts, Trace& t
   const size_t dim = written_loops(statements.back());
   const int64_t total = statements.back().sizes[dim];
   int64_t length = divide_up(total, parts);
-  if (length > kShortestPart) length = divide_up(length, 256) * 256;  // Parts stay aligned.
+  if (length > 256) length = divide_up(length, 64) * 64;  // Parts stay aligned.
   std::vector<Statement> rests;
   for (Statement& statement : statements) {
     statement.sizes[dim] = length;
@@ -206,7 +220,8 @@ std::vector<Group> group_statements(Trace& trace, const DeviceLimits& limits) {
       const int64_t parts = std::max<int64_t>(rows.parts(opener), 2);
       add_split_groups(std::move(statements), parts, trace, groups);
     } else {
-      groups.push_back(with_phases(std::move(statements), nest.shared));
+      const size_t row_rank = row_rank_for_vectors(statements, nest.shared, limits);
+      groups.push_back(with_phases(std::move(statements), row_rank));
     }
   }
   return groups;

@@ -105,6 +105,7 @@ struct DeviceLimits {
   int64_t wanted_rows;         // Fewer leave part of the device idle.
   int64_t wanted_rows_across;  // The same, for a schedule across rows.
   int64_t max_scratch_bytes;
+  int64_t vector_lanes = 0;  // A last size of the rows below this would leave vectors part empty.
 };
 
 // All that one generated function depends on.

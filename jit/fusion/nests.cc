@@ -10,6 +10,7 @@ namespace {
 
 constexpr size_t kMaxMembers = 128;  // The C compiler's time grows faster than a loop's length.
 constexpr int kMaxLinksTried = 4;
+constexpr int kMaxNestsTried = 16;
 
 class Former {
  public:
@@ -22,7 +23,7 @@ class Former {
       });
     });
     if (dependent != nests_.end() && join(*dependent, statement)) return;
-    for (auto nest = dependent; nest != nests_.begin();) {
+    for (auto nest = dependent; nest != nests_.begin() && dependent - nest < kMaxNestsTried;) {
       if (join(*--nest, statement)) return;
     }
     const size_t shared = rules_.opening_loops(statement);

@@ -42,14 +42,33 @@ Value NumberProgram::require(const TracedNumber& number) {
   return number.example();
 }
 
-bool NumberProgram::run(std::span<const Value* const> leaves, List& numbers) const {
+void NumberProgram::pin(NumberId number) {
+  if (!std::exchange(steps_[number].is_known, true)) {
+    steps_.push_back({Step::Kind::kPin, steps_[number].example, number});
+  }
+}
+
+std::vector<bool> NumberProgram::depending_on(const std::vector<bool>& leaves) const {
+  std::vector<bool> depends;
+  for (const Step& step : steps_) {
+    depends.push_back(
+        (step.kind == Step::Kind::kInput && leaves[step.from]) ||
+        std::ranges::any_of(step.operands, [&](NumberId id) -> bool { return depends[id]; }));
+  }
+  return depends;
+}
+
+std::optional<Miss> NumberProgram::run(std::span<const Value* const> leaves, List& numbers) const {
   numbers.clear();
   numbers.reserve(steps_.size());
   List operands;
   for (const Step& step : steps_) {
-    if (step.kind == Step::Kind::kRequire &&
-        number_bits(numbers[step.from]) != number_bits(step.example)) {
-      return false;
+    const size_t id = numbers.size();
+    if (step.kind == Step::Kind::kRequire || step.kind == Step::Kind::kPin) {
+      const int64_t bits = number_bits(numbers[step.from]);
+      // What replaces a pin serves any value.
+      if (bits != number_bits(step.example))
+        return Miss{id, step.kind == Step::Kind::kPin ? 0 : bits};
     }
     if (step.kind != Step::Kind::kDerive) {
       numbers.push_back(step.kind == Step::Kind::kInput ? *leaves[step.from] : step.example);
@@ -60,11 +79,11 @@ bool NumberProgram::run(std::span<const Value* const> leaves, List& numbers) con
     try {
       numbers.push_back(step.function(operands));
     } catch (const Error&) {
-      return false;
+      return Miss{id};
     }
-    if (numbers.back().kind() != step.example.kind()) return false;  // As 2 ** n may.
+    if (numbers.back().kind() != step.example.kind()) return Miss{id};  // As 2 ** n may.
   }
-  return true;
+  return std::nullopt;
 }
 
 }  // namespace farcall::detail::jit

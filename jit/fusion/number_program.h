@@ -6,6 +6,12 @@
 
 namespace farcall::detail::jit {
 
+// Where a guard has failed. Calls with equal misses are likely to want the same trace instead.
+struct Miss {
+  size_t step = SIZE_MAX;
+  int64_t bits = 0;  // Of the number that decided.
+};
+
 // What a trace does with numbers that differ from call to call: the arithmetic, and the values that
 // decided which way it went.
 class NumberProgram {
@@ -22,13 +28,19 @@ class NumberProgram {
   size_t size() const { return steps_.size(); }
   void shrink(size_t size) { steps_.resize(size); }
 
-  // Sets `numbers`, by NumberId. False if these leaves would have led the trace another way. Usable
-  // from any thread.
-  bool run(std::span<const Value* const> leaves, List& numbers) const;
+  // As require(), for a number that a kernel has built in.
+  void pin(NumberId number);
+
+  // For each number, whether it depends on one of the leaves that are marked.
+  std::vector<bool> depending_on(const std::vector<bool>& leaves) const;
+
+  // Sets `numbers`, by NumberId. Gives a miss if these leaves would have led the trace another way.
+  // Usable from any thread.
+  std::optional<Miss> run(std::span<const Value* const> leaves, List& numbers) const;
 
  private:
   struct Step {
-    enum class Kind : uint8_t { kInput, kConstant, kDerive, kRequire };
+    enum class Kind : uint8_t { kInput, kConstant, kDerive, kRequire, kPin };
 
     Kind kind = Kind::kConstant;
     Value example;

@@ -166,8 +166,7 @@ bool move_gather_up(Trace& trace, size_t place) {
   return true;
 }
 
-}  // namespace
-
+// Reads of a tensor that holds one constant, or a count, become that constant or count.
 void fold_constants(Trace& trace) {
   const std::vector<bool> once = written_once(trace);
   std::map<BufferId, Term> contents;
@@ -202,6 +201,7 @@ void fold_constants(Trace& trace) {
   }
 }
 
+// Reads of a tensor that an earlier statement has computed already go to that one.
 void merge_common_statements(Trace& trace) {
   const std::vector<bool> once = written_once(trace);
   std::vector<int64_t> versions(trace.buffers.size());
@@ -228,6 +228,8 @@ void merge_common_statements(Trace& trace) {
   trace.statements = std::move(kept);
 }
 
+// Where a few elements are gathered from a tensor that is computed for that alone, only those are
+// computed.
 void gather_before_computing(Trace& trace) {
   for (size_t place = 0; place < trace.statements.size(); ++place) {
     if (trace.statements[place].kind != Kind::kGather) continue;
@@ -252,11 +254,16 @@ void remove_dead_statements(Trace& trace) {
   trace.statements = std::move(kept);
 }
 
-void simplify(Trace& trace) {
-  fold_constants(trace);
-  merge_common_statements(trace);
-  remove_dead_statements(trace);
-  gather_before_computing(trace);
+}  // namespace
+
+std::span<const TracePass> trace_passes() {
+  static constexpr std::array<TracePass, 4> kPasses{{
+      {"fold constants", fold_constants},
+      {"merge common statements", merge_common_statements},
+      {"remove dead statements", remove_dead_statements},
+      {"gather before computing", gather_before_computing},
+  }};
+  return kPasses;
 }
 
 }  // namespace farcall::detail::jit

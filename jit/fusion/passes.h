@@ -1,23 +1,18 @@
 #pragma once
 
+#include <string_view>
+
 #include "farcall/jit/fusion/trace.h"
 
-// Rewrites that leave a trace's results and faults as they are.
 namespace farcall::detail::jit {
 
-// Reads of a tensor that holds one constant, or a count, become that constant or count.
-void fold_constants(Trace& trace);
+// A rewrite that leaves a trace's results and faults as they are.
+struct TracePass {
+  std::string_view name;
+  void (*run)(Trace& trace);
+};
 
-// Reads of a tensor that an earlier statement has computed already go to that one.
-void merge_common_statements(Trace& trace);
-
-// Where a few elements are gathered from a tensor that is computed for that alone, only those are
-// computed.
-void gather_before_computing(Trace& trace);
-
-void remove_dead_statements(Trace& trace);
-
-// All of the above.
-void simplify(Trace& trace);
+// In the order that they run.
+std::span<const TracePass> trace_passes();
 
 }  // namespace farcall::detail::jit

@@ -15,6 +15,8 @@ using Kind = Statement::Kind;
 constexpr uintptr_t kFirstAddress = uintptr_t{1} << 60;
 constexpr uintptr_t kLastAddress = kFirstAddress + (uintptr_t{1} << 50);
 
+constexpr size_t kMaxStatements = 512;  // The time to fuse them grows with the square.
+
 // Beyond it, products of sizes and strides could overflow.
 constexpr int64_t kMaxElements = int64_t{1} << 48;
 
@@ -104,6 +106,7 @@ void Recorder::add(Statement statement, const Tensor& out) {
   if (leaf) written_leaves.push_back(*leaf);
   may_fault_ = may_fault_ || statement.may_fault();
   if (may_fault_ && !written_leaves.empty()) refuse(Refusal::kMustCut);
+  if (trace.statements.size() == kMaxStatements) refuse(Refusal::kMustCut);
   if (!trace.statements.empty() &&
       trace.buffers[trace.statements[0].out().buffer].device != out.device()) {
     refuse(Refusal::kMustCut);

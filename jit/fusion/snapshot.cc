@@ -78,12 +78,14 @@ bool take_snapshot(const Frame& frame, Snapshot& snapshot) {
                              [&](const Value& value) { return add(value, 0, snapshot); });
 }
 
+bool is_leaf(const Value& value) {
+  constexpr std::array kInKey{Kind::kNone, Kind::kBool,  Kind::kString,
+                              Kind::kList, Kind::kTuple, Kind::kDict};
+  return std::ranges::count(kInKey, value.kind()) == 0;
+}
+
 Value map_leaves(const Value& value, const std::function<Value(const Value&)>& replace) {
   switch (value.kind()) {
-    case Kind::kNone:
-    case Kind::kBool:
-    case Kind::kString:
-      return value;
     case Kind::kList:
     case Kind::kTuple: {
       List items;
@@ -100,7 +102,7 @@ Value map_leaves(const Value& value, const std::function<Value(const Value&)>& r
       return entries;
     }
     default:
-      return replace(value);
+      return is_leaf(value) ? replace(value) : value;
   }
 }
 

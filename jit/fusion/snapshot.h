@@ -18,6 +18,8 @@ struct Snapshot {
 // False if the frame is too large for a look at all of it to be worth the time.
 bool take_snapshot(const Frame& frame, Snapshot& snapshot);
 
+bool is_leaf(const Value& value);
+
 // A copy of `value` with its leaves replaced, in the order of a snapshot.
 Value map_leaves(const Value& value, const std::function<Value(const Value&)>& replace);
 

@@ -10,10 +10,9 @@ namespace {
 
 using Recipe = Outcome::Recipe;
 
-// A trace ends at the next turn of a loop after the first limits, and anywhere after the last.
+// A trace ends at the next turn of a loop after so many.
 constexpr size_t kUnrolledStatements = 96;
 constexpr size_t kUnrolledInstructions = 2000;
-constexpr size_t kMaxStatements = 512;
 
 constexpr size_t kMaxRecipes = 1 << 16;  // `t = t, t` doubles a tuple with each line.
 constexpr int kMaxDepth = 64;
@@ -87,7 +86,6 @@ class Tracer {
 
   bool is_long_enough(const Program& program, Unrolling unrolling) const {
     const size_t statements = recorder_.trace.statements.size();
-    if (statements >= kMaxStatements) return true;
     if (segment_.instructions == 0 || !is_at_loop_head(program, frame_)) return false;
     return statements >= (unrolling == Unrolling::kOneTurn ? 1 : kUnrolledStatements) ||
            segment_.instructions >= kUnrolledInstructions;

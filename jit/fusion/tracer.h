@@ -16,9 +16,10 @@ struct Segment {
   std::vector<size_t> written_leaves;
   Outcome outcome;
 
-  // Sets `values` to the numbers, by NumberId.
-  bool holds_for(std::span<const Value* const> leaves, List& values) const {
-    return numbers.run(leaves, values) && inputs.holds_for(leaves);
+  // Nothing if it holds for these leaves. It then sets `values` to the numbers, by NumberId.
+  std::optional<Miss> check(std::span<const Value* const> leaves, List& values) const {
+    if (const std::optional<Miss> miss = numbers.run(leaves, values)) return miss;
+    return inputs.holds_for(leaves) ? std::nullopt : std::optional(Miss());
   }
 };
 

@@ -36,16 +36,8 @@ bool launch(const Task& task, const Executable& executable, std::span<const Memo
 
 }  // namespace
 
-Plan::Plan(Traced traced, uint32_t place, Variants& variants)
-    : segment_(std::move(traced.segment)) {
-  Trace& trace = traced.trace;
-  if (trace.statements.empty()) return;
-  const Device device = trace.buffers[trace.statements[0].out().buffer].device;
-  Fusion fusion = fuse(std::move(trace), platform_for(device).limits(device));
-  has_kernels_ = !fusion.kernels.empty();
-  if (!has_kernels_) return;
-  const Variants::Match match = variants.serve(fusion, place, device);
-  variant_ = match.variant;
+Plan::Plan(Segment segment, Fusion fusion, const Variants::Match& match)
+    : segment_(std::move(segment)), has_kernels_(true), variant_(match.variant) {
   if (variant_ == nullptr) return;
 
   buffers_ = std::move(fusion.buffers);
@@ -57,6 +49,9 @@ Plan::Plan(Traced traced, uint32_t place, Variants& variants)
     }
     if (task.matmul) continue;
     task.kernel = match.kernels[task.kernel];
+    for (const auto [parameter, number] : task.arguments.numbers) {
+      if (variant_->fixed[task.kernel][parameter]) segment_.numbers.pin(number);
+    }
     for (const auto& phase : fusion.groups[index].phases) elements_ += phase[0].elements();
   }
   std::ranges::sort(inputs_);

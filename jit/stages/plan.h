@@ -9,8 +9,9 @@ namespace farcall::detail::jit {
 // thread.
 class Plan {
  public:
-  // Fuses the trace, and finds or adds the variant that serves it.
-  Plan(Traced traced, uint32_t place, Variants& variants);
+  // The first is for a segment that needs no kernel.
+  explicit Plan(Segment segment) : segment_(std::move(segment)) {}
+  Plan(Segment segment, Fusion fusion, const Variants::Match& match);
 
   const Segment& segment() const { return segment_; }
   bool has_kernels() const { return has_kernels_; }

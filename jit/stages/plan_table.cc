@@ -1,6 +1,6 @@
 #include "farcall/jit/stages/plan_table.h"
 
-#include <algorithm>
+#include <array>
 
 #include "farcall/jit/fork_safe_mutex.h"
 
@@ -10,65 +10,50 @@ namespace {
 // A plan's size follows that of its key and its instructions. This is some tens of megabytes, or
 // thousands of small plans.
 constexpr size_t kMaxWeight = 1 << 19;
-constexpr size_t kMaxPlansInBucket = 128;
+constexpr int kMaxTries = 64;
 
 std::mutex& table_mutex() { return ForkSafeMutex<PlanTable>::get(); }
 
-size_t hash_of(const std::vector<int64_t>& key) {
+size_t hash_of(std::span<const int64_t> words) {
   return std::hash<std::string_view>()(
-      {reinterpret_cast<const char*>(key.data()), key.size() * sizeof key[0]});
+      {reinterpret_cast<const char*>(words.data()), words.size_bytes()});
 }
 
 }  // namespace
 
-size_t PlanTable::Bucket::weight() const {
-  size_t total = 0;
-  for (const auto& plan : plans) total += 32 + key.size() / 4 + plan->segment().instructions;
-  return total;
+PlanTable::Found PlanTable::find(const Snapshot& snapshot, List& numbers) const {
+  size_t slot = hash_of(snapshot.key);
+  for (int tries = 1;; ++tries) {
+    std::unique_lock lock(table_mutex());
+    const auto found = slots_.find(slot);
+    if (found == slots_.end()) return {nullptr, slot};
+    const std::shared_ptr<const Entry> entry = found->second;
+    lock.unlock();
+    if (entry->key != snapshot.key) return {nullptr, slot};
+    const std::optional<Miss> miss = entry->plan->segment().check(snapshot.leaves, numbers);
+    if (!miss) return {entry->plan, slot};
+    if (tries == kMaxTries) return {nullptr, slot};
+    slot = hash_of(
+        std::array{static_cast<int64_t>(slot), static_cast<int64_t>(miss->step), miss->bits});
+  }
 }
 
-std::shared_ptr<const Plan> PlanTable::find(const Snapshot& snapshot, List& numbers) const {
-  const size_t hash = hash_of(snapshot.key);
-  std::shared_ptr<const Bucket> bucket;
-  {
-    const std::lock_guard lock(table_mutex());
-    const auto found = buckets_.find(hash);
-    if (found == buckets_.end()) return nullptr;
-    bucket = found->second;
-  }
-  if (bucket->key != snapshot.key) return nullptr;
-  for (const auto& plan : bucket->plans) {
-    if (plan->segment().holds_for(snapshot.leaves, numbers)) return plan;
-  }
-  return nullptr;
-}
-
-bool PlanTable::add(const Snapshot& snapshot, std::shared_ptr<const Plan> plan) {
-  auto bucket = std::make_shared<Bucket>(snapshot.key, std::vector{std::move(plan)});
-  std::vector<std::shared_ptr<const Bucket>> dropped;  // After the lock is released.
+bool PlanTable::add(size_t slot, const Snapshot& snapshot, std::shared_ptr<const Plan> plan) {
+  auto entry = std::make_shared<const Entry>(snapshot.key, std::move(plan));
+  std::vector<std::shared_ptr<const Entry>> dropped;  // After the lock is released.
   const std::lock_guard lock(table_mutex());
-  const auto drop = [&](auto place) {
-    weight_ -= place->second->weight();
-    dropped.push_back(std::move(place->second));
-    buckets_.erase(place);
+  const auto drop = [&](size_t victim) {
+    weight_ -= dropped.emplace_back(std::move(slots_.extract(victim).mapped()))->weight();
   };
-  const size_t hash = hash_of(snapshot.key);
-  if (const auto old = buckets_.find(hash); old != buckets_.end()) {
-    const auto& plans = old->second->plans;
-    const size_t kept =
-        old->second->key == snapshot.key ? std::min(plans.size(), kMaxPlansInBucket - 1) : 0;
-    bucket->plans.insert(bucket->plans.end(), plans.begin(), plans.begin() + kept);
-    drop(old);
+  if (slots_.contains(slot)) drop(slot);
+  // At random, since calls that go round would always want the oldest next.
+  for (size_t step = slot; weight_ >= kMaxWeight; ++step) {
+    const size_t bucket = step % slots_.bucket_count();
+    if (slots_.bucket_size(bucket) > 0) drop(slots_.begin(bucket)->first);
   }
-  const bool was_full = weight_ >= kMaxWeight || bucket->plans.size() == kMaxPlansInBucket;
-  while (weight_ >= kMaxWeight) {
-    drop(std::ranges::min_element(buckets_, {},
-                                  [](const auto& entry) { return entry.second->birth; }));
-  }
-  bucket->birth = births_++;
-  weight_ += bucket->weight();
-  buckets_.emplace(hash, std::move(bucket));
-  return was_full;
+  weight_ += entry->weight();
+  slots_.emplace(slot, std::move(entry));
+  return !dropped.empty();
 }
 
 }  // namespace farcall::detail::jit

@@ -6,30 +6,33 @@
 
 namespace farcall::detail::jit {
 
-// A bounded number of plans, by the keys of their snapshots. Usable from any thread, and in a
-// forked child.
+// A bounded number of plans. The first slot to try follows from a snapshot's key, and each further
+// one from how the plan in the last one missed, so a script that is called with a thousand indices
+// finds its plan in two tries. Usable from any thread, and in a forked child.
 class PlanTable {
  public:
-  // One that holds for the snapshot, or null. Sets `numbers` as Segment::holds_for() does.
-  std::shared_ptr<const Plan> find(const Snapshot& snapshot, List& numbers) const;
-
-  // If there is no room, those that have been here longest make some. Returns whether they had to.
-  bool add(const Snapshot& snapshot, std::shared_ptr<const Plan> plan);
-
- private:
-  // Plans that differ only in their guards. It never changes, so it is searched with no lock held.
-  struct Bucket {
-    std::vector<int64_t> key;
-    std::vector<std::shared_ptr<const Plan>> plans;
-    uint64_t birth = 0;
-
-    size_t weight() const;
+  struct Found {
+    std::shared_ptr<const Plan> plan;  // Null if none holds.
+    size_t slot;                       // Where one belongs then.
   };
 
-  // Guarded by one mutex that all tables share.
-  std::unordered_map<size_t, std::shared_ptr<const Bucket>> buckets_;  // By a hash of the key.
+  // Sets `numbers` as Segment::check() does.
+  Found find(const Snapshot& snapshot, List& numbers) const;
+
+  // Returns whether others had to make room.
+  bool add(size_t slot, const Snapshot& snapshot, std::shared_ptr<const Plan> plan);
+
+ private:
+  struct Entry {
+    std::vector<int64_t> key;
+    std::shared_ptr<const Plan> plan;
+
+    size_t weight() const { return 32 + key.size() / 4 + plan->segment().instructions; }
+  };
+
+  // Both are guarded by one mutex that all tables share.
+  std::unordered_map<size_t, std::shared_ptr<const Entry>> slots_;
   size_t weight_ = 0;
-  uint64_t births_ = 0;
 };
 
 }  // namespace farcall::detail::jit

@@ -40,11 +40,19 @@ void Progression::request(int stage, Compiler& compiler) {
   std::atomic<int64_t>& requested_in = requested_in_.at(stage);
   if (requested_in == generation || requested_in.exchange(generation) == generation) return;
   publish_pending();  // A fork may have cut settle() short.
-  if (!pending_request(stage)) return;
-  per_process<Background>().senders->post(
-      [self = shared_from_this(), stage, &compiler, cache = compiler.cache()] {
-        if (!cache || !self->take_from_cache(stage, *cache)) self->send(stage, compiler, cache);
-      });
+  const auto request = pending_request(stage);
+  if (!request) return;
+  // On this thread, so that no crash comes first.
+  if (request->saver) request->saver->save_if_asked();
+  try {
+    per_process<Background>().senders->post(
+        [self = shared_from_this(), stage, &compiler, cache = compiler.cache()] {
+          if (!cache || !self->take_from_cache(stage, *cache)) self->send(stage, compiler, cache);
+        });
+  } catch (const std::exception&) {
+    fail(stage, current_error());
+    settle(stage, nullptr);
+  }
 }
 
 bool Progression::wait(Deadline deadline) const {
@@ -65,14 +73,16 @@ std::shared_ptr<const StageRequest> Progression::pending_request(int stage) cons
 
 bool Progression::take_from_cache(int stage, const KernelCache& cache) {
   const auto request = pending_request(stage);
-  const std::optional<Bytes> answer = request ? cache.find(request->job) : std::nullopt;
-  if (!answer) return false;
+  if (!request) return false;
   std::unique_ptr<const Executable> executable;
+  std::optional<CacheKey> key;
   try {
+    const std::optional<Bytes> answer = cache.find(key.emplace(request->job));
+    if (!answer) return false;
     executable = request->finish(request->job, *answer);
   } catch (const std::exception& error) {
     log_debug(fmt::format("script '{}' drops a cached kernel: {}", name_, error.what()));
-    cache.forget(request->job);
+    if (key) cache.forget(*key);
     return false;
   }
   ++cache_hits_;
@@ -111,9 +121,10 @@ void Progression::receive(int stage, const Future& answer,
     const auto request = pending_request(stage);
     if (!request) return;
     if (!error) executable = request->finish(request->job, answer.value().as_bytes());
-    // A compile worker on this host has kept it already.
-    if (executable && cache && !cache->find(request->job)) {
-      cache->keep(request->job, answer.value().as_bytes());
+    if (executable && cache) {
+      const CacheKey key(request->job);
+      // A compile worker on this host has kept it already.
+      if (!cache->find(key)) cache->keep(key, answer.value().as_bytes());
     }
   } catch (...) {
     error = current_error();
@@ -123,11 +134,17 @@ void Progression::receive(int stage, const Future& answer,
 }
 
 void Progression::fail(int stage, const Error& error) {
-  ++jobs_failed_;
   const std::string text = fmt::format(
       "script '{}' goes on without stage {}, and is slower for it: {}", name_, stage, error.what());
+  const auto request = pending_request(stage);
   // A job is cancelled when its worker shuts down, which a healthy program does.
-  error.kind() == ErrorKind::kCancelled ? log_debug(text) : log_warning(text);
+  if (error.kind() == ErrorKind::kCancelled) {
+    log_debug(text);
+  } else {
+    log_warning(request && request->saver ? text + "\n" + request->saver->save_after_failure()
+                                          : text);
+  }
+  ++jobs_failed_;
 }
 
 void Progression::settle(int stage, std::unique_ptr<const Executable> executable) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "farcall/jit/codegen/compiler.h"
+#include "farcall/jit/replay/job_saver.h"
 #include "farcall/jit/stages/executable.h"
 
 namespace farcall::detail::jit {
@@ -21,6 +22,7 @@ struct StageRequest {
   Bytes job;
   // Loads and checks the compiler's answer, on a background thread. Throws to refuse it.
   std::function<std::unique_ptr<const Executable>(const Bytes& job, const Bytes& answer)> finish;
+  std::optional<JobSaver> saver;
 };
 
 // The climb of one variant through the stages. They may arrive in any order: the highest serves,

@@ -13,7 +13,9 @@ namespace farcall::detail::jit {
 namespace {
 
 constexpr int64_t kIntegerLimit = 20;
-constexpr int64_t kPatternLength = 1021;  // A prime, so that rows differ.
+constexpr int64_t kMaxPickedElements = 1 << 20;  // Beyond those, a gather reads what memory held.
+constexpr int64_t kFewestColumns = 66;           // For a turn of the widest vector loop.
+constexpr int64_t kPatternLength = 1021;         // A prime, so that rows differ.
 
 // The sizes of a first stretch of the rows that has about so many elements. A last size that is cut
 // becomes odd, so that the code for a remainder runs too.
@@ -26,9 +28,10 @@ Extents first_rows(const Group& group, int64_t elements) {
     // The statements do not know that the last part of a split is short.
     const int64_t whole = sizes[dim] - (dim == 0 && group.split_total > 0 ? 1 : 0);
     const int64_t fitting = elements / per_index;
+    const int64_t fewest = group.first().terms.back().strides[dim] == 1 ? kFewestColumns : 2;
     const bool is_last = dim + 1 == sizes.size();
-    sizes[dim] = std::min(
-        whole, is_last ? std::max<int64_t>(fitting, 2) | 1 : std::max<int64_t>(fitting, 1));
+    sizes[dim] =
+        std::min(whole, is_last ? std::max(fitting, fewest) | 1 : std::max<int64_t>(fitting, 1));
     if (sizes[dim] > 1) break;
   }
   return sizes;
@@ -43,6 +46,30 @@ double made_up(DType dtype, Sample::Integers integers, int64_t limit, BufferId b
   if (integers == Sample::Integers::kZeros || limit == 1) return 0;
   return static_cast<double>(1 + (integers == Sample::Integers::kVaried ? random : buffer) %
                                      (limit - 1));
+}
+
+// For a gather that has indices out of range: the same with 0 in their place, in one more memory.
+std::optional<Statement> with_valid_indices(const Statement& statement,
+                                            std::vector<Memory>& memories) {
+  if (statement.kind != Statement::Kind::kGather) return std::nullopt;
+  const Term& index = statement.terms[2];
+  const Tensor given = elements_of(index, statement.sizes, memories[index.buffer]);
+  const Tensor valid = Tensor::empty(given.sizes(), DType::kInt64);
+  eager_backend().copy(valid, given);
+  bool has_changed = false;
+  for (int64_t& each : std::span(valid.data<int64_t>(), valid.numel())) {
+    if (each >= 0 && each < statement.terms[1].picked_size) continue;
+    each = 0;
+    has_changed = true;
+  }
+  if (!has_changed) return std::nullopt;
+  Statement mended = statement;
+  Term& term =
+      mended.terms[2] = {.dtype = DType::kInt64, .buffer = static_cast<BufferId>(memories.size())};
+  for (size_t dim = 0; dim < valid.rank(); ++dim)
+    term.strides.push_back(index.strides[dim] == 0 ? 0 : valid.strides()[dim]);
+  memories.push_back({valid.impl().storage, static_cast<char*>(valid.data())});
+  return mended;
 }
 
 }  // namespace
@@ -146,7 +173,10 @@ void Sample::fill(const Term& term, const Extents& sizes) const {
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     if (term.strides[dim] != 0) loops.emplace_back(sizes[dim], term.strides[dim]);
   }
-  loops.emplace_back(std::clamp<int64_t>(term.picked_size, 1, kIntegerLimit), term.picked_stride);
+  int64_t per_index = 1;
+  for (const auto& loop : loops) per_index *= loop.first;
+  const int64_t pickable = std::max(kIntegerLimit, kMaxPickedElements / per_index);
+  loops.emplace_back(std::clamp<int64_t>(term.picked_size, 1, pickable), term.picked_stride);
   std::ranges::sort(loops, {}, [](const auto& loop) {
     return std::pair(loop.first == 1, std::abs(loop.second));
   });
@@ -168,18 +198,23 @@ void Sample::fill(const Term& term, const Extents& sizes) const {
   walk(walk, loops.size() - 1, term.offset);
 }
 
-bool Sample::interpret() const {
+Sample::Ending Sample::interpret() const {
   std::vector<Memory> memories(buffers_.size());
   for (BufferId id = 0; id < buffers_.size(); ++id) {
     if (buffers_[id]) memories[id] = memory_of(id);
   }
+  Ending ending = Ending::kFine;
   try {
-    for (const Statement& statement : statements_) perform(statement, memories);
+    for (const Statement& statement : statements_) {
+      const std::optional<Statement> mended = with_valid_indices(statement, memories);
+      if (mended) ending = Ending::kBadIndex;
+      perform(mended ? *mended : statement, memories);
+    }
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kInvalidArgument) throw;
-    return false;
+    return Ending::kStopped;
   }
-  return true;
+  return ending;
 }
 
 std::vector<double> Sample::written_by(size_t statement) const {

@@ -28,8 +28,14 @@ class Sample {
   int64_t first_offset(BufferId id) const { return buffers_[id]->reach.first; }
   void replace(BufferId id, Tensor tensor) { buffers_[id]->tensor = std::move(tensor); }
 
-  // Has the interpreter run the statements. False after a fault.
-  bool interpret() const;
+  enum class Ending : uint8_t {
+    kFine,
+    kBadIndex,  // It was taken for 0, as a kernel takes it, so there are results all the same.
+    kStopped,
+  };
+
+  // Has the interpreter run the statements.
+  Ending interpret() const;
 
   // The elements that a statement writes.
   std::vector<double> written_by(size_t statement) const;

@@ -7,14 +7,12 @@
 #include "farcall/core/error.h"
 #include "farcall/core/log.h"
 #include "farcall/jit/stages/plan_table.h"
+#include "farcall/jit/stages/planner.h"
 
 namespace farcall::detail::jit {
 namespace {
 
 constexpr size_t kToTheEnd = SIZE_MAX;
-
-// Unrolled loops make a variant for each number of turns.
-constexpr size_t kVariantsWithUnrolling = 3;
 
 // Planning costs about as much as interpreting this many elements. Once plans are pushing each
 // other out, one that is for less work is followed by some misses that are just interpreted.
@@ -25,40 +23,31 @@ constexpr int kMissesToSkip = 15;
 
 class Segments::State {
  public:
-  State(std::string name, const Program& program)
-      : variants(name), name_(std::move(name)), program_(program) {}
+  State(std::string name, const Program& program) : planner(program), name_(std::move(name)) {}
 
   // Null if the rest of the call is to be interpreted.
   std::shared_ptr<const Plan> plan_for(const Frame& frame, const Snapshot& snapshot,
                                        List& numbers) {
-    if (auto plan = plans_.find(snapshot, numbers)) return plan;
-    if (misses_to_skip_ > 0 && misses_to_skip_-- > 0) return nullptr;
-    std::shared_ptr<const Plan> plan = make_plan(frame, snapshot);
-    if (!plan) return nullptr;
-    if (plans_.add(snapshot, plan) && plan->elements() < kElementsWorthAPlan)
-      misses_to_skip_ = kMissesToSkip;
-    return plan->segment().holds_for(snapshot.leaves, numbers) ? plan : nullptr;
-  }
-
-  Variants variants;
-
- private:
-  std::shared_ptr<const Plan> make_plan(const Frame& frame, const Snapshot& snapshot) {
-    const bool unrolls = variants.count_at(frame.place) < kVariantsWithUnrolling;
+    auto [plan, slot] = plans_.find(snapshot, numbers);
+    if (plan || (misses_to_skip_ > 0 && misses_to_skip_-- > 0)) return std::move(plan);
     try {
-      auto traced = trace_segment(program_, frame, snapshot.leaves,
-                                  unrolls ? Unrolling::kManyTurns : Unrolling::kOneTurn);
-      return traced ? std::make_shared<const Plan>(*std::move(traced), frame.place, variants)
-                    : nullptr;
+      plan = planner.plan(frame, snapshot);
     } catch (const Error& error) {
+      if (error.cause()) throw;  // Such as Ctrl-C.
       // As where there is no driver for a device. The interpreter will say so, if it matters.
       log_debug(fmt::format("script '{}' is interpreted: {}", name_, error.what()));
-      return nullptr;
     }
+    if (!plan || plan->segment().check(snapshot.leaves, numbers)) return nullptr;
+    if (plans_.add(slot, snapshot, plan) && plan->elements() < kElementsWorthAPlan) {
+      misses_to_skip_ = kMissesToSkip;
+    }
+    return std::move(plan);
   }
 
+  Planner planner;
+
+ private:
   const std::string name_;
-  const Program& program_;
   PlanTable plans_;
   std::atomic<int> misses_to_skip_{0};
 };
@@ -91,7 +80,7 @@ Accelerator::Advance Segments::advance(Frame& frame) {
 }
 
 void Segments::count(ScriptStats& stats) const {
-  for (const Variant* variant : state_->variants.all()) {
+  for (const Variant* variant : state_->planner.variants().all()) {
     ++stats.variants;
     stats.compile_jobs += variant->progression->jobs_sent();
     stats.cache_hits += variant->progression->cache_hits();
@@ -101,7 +90,7 @@ void Segments::count(ScriptStats& stats) const {
 
 bool Segments::wait_until_compiled(Deadline deadline) {
   if (current_compiler() == nullptr) return true;
-  const std::vector<const Variant*> variants = state_->variants.all();
+  const std::vector<const Variant*> variants = state_->planner.variants().all();
   for (const Variant* variant : variants) variant->request_all();
   return std::ranges::all_of(
       variants, [&](const Variant* variant) { return variant->progression->wait(deadline); });

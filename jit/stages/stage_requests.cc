@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "farcall/core/device_backend.h"
-#include "farcall/jit/codegen/compile_job.h"
 #include "farcall/jit/stages/trial.h"
 
 namespace farcall::detail::jit {
@@ -13,20 +12,13 @@ namespace {
 
 // A kernel of one operator can only tie with the interpreter, and timings are noisy.
 constexpr double kClearlySlower = 1.5;
+constexpr std::chrono::microseconds kNoise{10};
+constexpr double kClearGain = 0.97;
 
-// One for each kernel, at its launch with the most rows.
-std::vector<Trial> make_trials(const Fusion& fusion, Device device) {
-  std::vector<size_t> chosen(fusion.kernels.size(), SIZE_MAX);
-  for (size_t index = 0; index < fusion.tasks.size(); ++index) {
-    const Task& task = fusion.tasks[index];
-    if (task.matmul) continue;
-    size_t& best = chosen[task.kernel];
-    if (best == SIZE_MAX || task.rows > fusion.tasks[best].rows) best = index;
-  }
-  std::vector<Trial> trials;
-  trials.reserve(chosen.size());
-  for (const size_t task : chosen) trials.emplace_back(fusion, task, device);
-  return trials;
+// The first, unless another is clearly faster.
+size_t fastest(const std::vector<Duration>& times) {
+  const auto winner = std::ranges::min_element(times);
+  return *winner < times[0] * kClearGain ? winner - times.begin() : 0;
 }
 
 void require_no_slower(const Executable& executable, const std::vector<Trial>& trials) {
@@ -36,7 +28,7 @@ void require_no_slower(const Executable& executable, const std::vector<Trial>& t
         trials[kernel].race_interpreter(*executable.module, executable.routines[kernel]);
     total = {total.compiled + race.compiled, total.interpreted + race.interpreted};
   }
-  if (total.compiled <= total.interpreted * kClearlySlower) return;
+  if (total.compiled <= total.interpreted * kClearlySlower + kNoise) return;
   throw Error(ErrorKind::kFailed,
               fmt::format("its kernels take {:.1f} times as long as the interpreter",
                           seconds(total.compiled) / seconds(total.interpreted)));
@@ -58,7 +50,7 @@ struct Finish {
       const std::vector<size_t>& routines = candidates[kernel];
       trial.check(*executable->module, routines);
       executable->routines.push_back(
-          routines.size() > 1 ? trial.fastest(*executable->module, routines) : routines[0]);
+          routines[routines.size() > 1 ? fastest(trial.time(*executable->module, routines)) : 0]);
     }
     // On a GPU the interpreter runs kernels from the same generator, only more of them.
     if (device.is_cpu()) require_no_slower(*executable, *trials);
@@ -68,26 +60,32 @@ struct Finish {
 
 }  // namespace
 
-std::vector<StageRequest> plan_stages(const Fusion& fusion, std::span<const Fixed> fixed,
-                                      Device device) {
-  const Platform& platform = platform_for(device);
-  const Target target = platform.target(device);
-  const auto trials = std::make_shared<const std::vector<Trial>>(make_trials(fusion, device));
+StageJob job_for_stage(int stage, const Fusion& fusion, std::span<const Fixed> fixed,
+                       const Target& target) {
+  StageJob made{{target}};
+  for (size_t kernel = 0; kernel < fusion.kernels.size(); ++kernel) {
+    std::vector<Schedule> schedules =
+        platform_for(target).schedules(fusion.kernels[kernel], fixed[kernel], target);
+    if (stage == 1) schedules.resize(1);
+    std::vector<size_t>& candidates = made.candidates.emplace_back();
+    for (const Schedule& schedule : schedules) {
+      candidates.push_back(made.job.routines.size());
+      made.job.routines.push_back({fusion.kernels[kernel], fixed[kernel], schedule});
+    }
+  }
+  return made;
+}
+
+std::vector<StageRequest> plan_stages(const Fusion& fusion,
+                                      const std::shared_ptr<const CompileRecord>& record) {
+  const auto trials =
+      std::make_shared<const std::vector<Trial>>(make_trials(fusion, record->device));
   std::vector<StageRequest> requests;
   for (const int stage : {1, 2}) {
-    CompileJob job{target};
-    Finish finish{trials, {}, device};
-    for (size_t kernel = 0; kernel < fusion.kernels.size(); ++kernel) {
-      std::vector<Schedule> schedules =
-          platform.schedules(fusion.kernels[kernel], fixed[kernel], target);
-      if (stage == 1) schedules.resize(1);
-      std::vector<size_t>& candidates = finish.candidates.emplace_back();
-      for (const Schedule& schedule : schedules) {
-        candidates.push_back(job.routines.size());
-        job.routines.push_back({fusion.kernels[kernel], fixed[kernel], schedule});
-      }
-    }
-    requests.push_back({stage, encode_job(job), std::move(finish)});
+    auto [job, candidates] = job_for_stage(stage, fusion, record->fixed, record->target);
+    requests.push_back({stage, encode_job(job),
+                        Finish{trials, std::move(candidates), record->device},
+                        JobSaver(record, stage)});
   }
   return requests;
 }

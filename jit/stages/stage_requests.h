@@ -1,16 +1,22 @@
 #pragma once
 
-#include "farcall/jit/fusion/fusion.h"
+#include "farcall/jit/codegen/compile_job.h"
+#include "farcall/jit/replay/compile_record.h"
 #include "farcall/jit/stages/progression.h"
 
 namespace farcall::detail::jit {
 
-// For each of a kernel's parameters, its value if that is built in.
-using Fixed = std::vector<std::optional<int64_t>>;
+struct StageJob {
+  CompileJob job;
+  std::vector<std::vector<size_t>> candidates;  // For each kernel, its routines in the job.
+};
 
-// How to get stages 1 and 2 of the fusion's kernels. They are checked and timed at the sizes of its
-// launches.
-std::vector<StageRequest> plan_stages(const Fusion& fusion, std::span<const Fixed> fixed,
-                                      Device device);
+StageJob job_for_stage(int stage, const Fusion& fusion, std::span<const Fixed> fixed,
+                       const Target& target);
+
+// How to get stages 1 and 2 of the fusion that `record` gives. They are checked and timed at the
+// sizes of its launches.
+std::vector<StageRequest> plan_stages(const Fusion& fusion,
+                                      const std::shared_ptr<const CompileRecord>& record);
 
 }  // namespace farcall::detail::jit

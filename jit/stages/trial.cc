@@ -17,13 +17,14 @@ using Integers = Sample::Integers;
 
 constexpr int64_t kElementsToCheck = 1 << 14;
 constexpr int64_t kElementsToRace = 1 << 17;
-constexpr int64_t kElementsToTime = 1 << 22;  // Beyond the caches, as any more would be.
+
+// Beyond the caches, as any more would be.
+int64_t elements_to_time(Device device) { return device.is_cpu() ? 1 << 22 : 1 << 25; }
 
 constexpr int kRoundsOfTiming = 7;
 constexpr int kMaxRoundsOfRacing = 12;
 constexpr int64_t kElementsPerTiming = 1 << 18;
 constexpr int64_t kMaxRunsPerTiming = 32;
-constexpr double kClearGain = 0.97;
 
 // Cancellation or a comparison can make any difference of the last bits, in a few elements.
 constexpr int64_t kElementsPerOutlier = 16;
@@ -98,16 +99,20 @@ Disagreement compare(const Sample& expected, const Sample& actual, const Sample*
         noise = std::max(noise, std::abs(truth[k] - wanted[k]));
     }
     const double allowed = approximate ? tolerance(out.dtype) : 0;
-    for (size_t k = 0; k < wanted.size(); ++k, ++found.elements) {
+    int64_t outliers = 0;
+    for (size_t k = 0; k < wanted.size(); ++k) {
       const bool same = wanted[k] == got[k] || (std::isnan(wanted[k]) && std::isnan(got[k]));
       const bool close =
           std::abs(wanted[k] - got[k]) < allowed * (1 + std::abs(wanted[k])) + 16 * noise;
       const bool is_true =
           !truth.empty() && std::abs(truth[k] - got[k]) <= allowed * (1 + std::abs(truth[k]));
-      if (!same && !close && !is_true) ++found.outliers;
+      if (!same && !close && !is_true) ++outliers;
     }
+    found.elements += std::ssize(wanted);
+    found.outliers += outliers;
+    if (outliers > (approximate ? std::ssize(wanted) / kElementsPerOutlier : 0))
+      found.is_tolerable = false;
   }
-  found.is_tolerable = found.outliers <= (approximate ? found.elements / kElementsPerOutlier : 0);
   return found;
 }
 
@@ -136,33 +141,35 @@ Trial::Trial(const Fusion& fusion, size_t task, Device device)
 void Trial::check(const Module& module, std::span<const size_t> routines) const {
   for (const Integers integers : {Integers::kVaried, Integers::kOnePerTensor, Integers::kZeros}) {
     const Sample expected(group_, kElementsToCheck, integers);
-    const bool succeeds = expected.interpret();
+    const Sample::Ending ending = expected.interpret();
+    const bool has_results = ending != Sample::Ending::kStopped;
     for (const size_t routine : routines) {
       Placed placed(expected.twin(), arguments_, device_);
-      if (module.run(routine, placed.launch()) != succeeds) {
+      if (module.run(routine, placed.launch()) != (ending == Sample::Ending::kFine)) {
         throw Error(ErrorKind::kFailed,
                     "the kernel disagrees with the interpreter on whether its inputs are valid");
       }
-      if (!succeeds) continue;
+      if (!has_results) continue;
       const Sample& actual = placed.fetch(results_);
       Disagreement found = compare(expected, actual, nullptr, results_);
       if (!found.is_tolerable && std::ranges::any_of(expected.statements(), is_approximate)) {
         const Sample exact = expected.widened();
-        if (exact.interpret()) found = compare(expected, actual, &exact, results_);
+        if (exact.interpret() == ending) found = compare(expected, actual, &exact, results_);
       }
       if (found.is_tolerable) continue;
       throw Error(ErrorKind::kFailed,
                   fmt::format("the kernel disagrees with the interpreter in {} of {} elements",
                               found.outliers, found.elements));
     }
-    if (succeeds) return;
+    if (has_results) return;
   }
   throw Error(ErrorKind::kFailed,
               "the kernel cannot be checked, as the function fails on every sample");
 }
 
-size_t Trial::fastest(const Module& module, std::span<const size_t> routines) const {
-  const Placed placed(Sample(group_, kElementsToTime, Integers::kVaried), arguments_, device_);
+std::vector<Duration> Trial::time(const Module& module, std::span<const size_t> routines) const {
+  const Placed placed(Sample(group_, elements_to_time(device_), Integers::kVaried), arguments_,
+                      device_);
   int64_t elements = 1;
   for (const auto& phase : group_.phases) elements = std::max(elements, phase[0].elements());
   const int64_t runs = std::clamp<int64_t>(kElementsPerTiming / elements, 1, kMaxRunsPerTiming);
@@ -174,8 +181,15 @@ size_t Trial::fastest(const Module& module, std::span<const size_t> routines) co
         best[i] = std::min(best[i], module.time(routines[i], placed.launch()));
     }
   }
-  const auto winner = std::ranges::min_element(best);
-  return routines[*winner < best[0] * kClearGain ? winner - best.begin() : 0];
+  return best;
+}
+
+Duration Trial::time_interpreter() const {
+  const Sample sample(group_, elements_to_time(device_), Integers::kVaried);
+  Duration best = Duration::max();
+  for (int round = 0; round < kRoundsOfTiming; ++round)
+    best = std::min(best, time_of([&] { sample.interpret(); }));
+  return best;
 }
 
 Trial::Race Trial::race_interpreter(const Module& module, size_t routine) const {
@@ -185,11 +199,27 @@ Trial::Race Trial::race_interpreter(const Module& module, size_t routine) const 
   for (int round = 0; round < kMaxRoundsOfRacing; ++round) {
     if (round >= 2 && best.compiled <= best.interpreted) break;
     bool succeeds = true;
-    best.interpreted = std::min(best.interpreted, time_of([&] { succeeds = sample.interpret(); }));
+    best.interpreted =
+        std::min(best.interpreted,
+                 time_of([&] { succeeds = sample.interpret() != Sample::Ending::kStopped; }));
     if (!succeeds) return {};  // The interpreter has stopped early, so there is nothing to compare.
     best.compiled = std::min(best.compiled, time_of([&] { module.run(routine, placed.launch()); }));
   }
   return best;
+}
+
+std::vector<Trial> make_trials(const Fusion& fusion, Device device) {
+  std::vector<size_t> chosen(fusion.kernels.size(), SIZE_MAX);
+  for (size_t index = 0; index < fusion.tasks.size(); ++index) {
+    const Task& task = fusion.tasks[index];
+    if (task.matmul) continue;
+    size_t& best = chosen[task.kernel];
+    if (best == SIZE_MAX || task.rows > fusion.tasks[best].rows) best = index;
+  }
+  std::vector<Trial> trials;
+  trials.reserve(chosen.size());
+  for (const size_t task : chosen) trials.emplace_back(fusion, task, device);
+  return trials;
 }
 
 }  // namespace farcall::detail::jit

@@ -14,8 +14,9 @@ class Trial {
   // Throws if one of them disagrees with the interpreter.
   void check(const Module& module, std::span<const size_t> routines) const;
 
-  // The first, unless another is clearly faster.
-  size_t fastest(const Module& module, std::span<const size_t> routines) const;
+  // The best time of each, and of the interpreter on the CPU, for the same rows.
+  std::vector<Duration> time(const Module& module, std::span<const size_t> routines) const;
+  Duration time_interpreter() const;
 
   struct Race {
     Duration compiled;
@@ -31,5 +32,8 @@ class Trial {
   std::vector<BufferId> results_;  // The buffers that are seen outside the kernel.
   Device device_;
 };
+
+// One for each kernel, at its launch with the most rows.
+std::vector<Trial> make_trials(const Fusion& fusion, Device device);
 
 }  // namespace farcall::detail::jit

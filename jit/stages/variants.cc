@@ -17,26 +17,6 @@ constexpr int64_t kMaxHeatOfACall = kHot / 8;
 
 std::mutex& variants_mutex() { return ForkSafeMutex<Variants>::get(); }
 
-// Leaves fixed only what both agree on.
-void merge(Fixed& into, const Fixed& other) {
-  for (size_t i = 0; i < into.size(); ++i) {
-    if (into[i] != other[i]) into[i].reset();
-  }
-}
-
-// For each kernel, what all its launches have in common.
-std::vector<Fixed> common_parameters(const Fusion& fusion) {
-  std::vector<Fixed> common(fusion.kernels.size());
-  for (const Task& task : fusion.tasks) {
-    if (task.matmul) continue;
-    Fixed own(task.arguments.parameters.begin(), task.arguments.parameters.end());
-    for (const Arguments::Number& number : task.arguments.numbers) own[number.parameter].reset();
-    if (common[task.kernel].empty()) common[task.kernel] = own;
-    merge(common[task.kernel], own);
-  }
-  return common;
-}
-
 std::optional<size_t> find_kernel(const Variant& variant, const Kernel& kernel) {
   const auto found = std::ranges::find(variant.kernels, kernel);
   if (found == variant.kernels.end()) return std::nullopt;
@@ -85,38 +65,50 @@ size_t Variants::count_at(uint32_t place) const {
   return std::ranges::count(all(), place, &Variant::place);
 }
 
-Variants::Match Variants::serve(const Fusion& fusion, uint32_t place, Device device) {
+Variants::Match Variants::find(const Fusion& fusion, Device device) const {
   const std::vector<Fixed> common = common_parameters(fusion);
-  while (true) {
-    const std::vector<const Variant*> known = all();
-    std::vector<Fixed> fixed = common;
-    for (const Variant* variant : known) {
-      if (variant->device != device) continue;
-      if (auto found = match(*variant, fusion, common)) return *std::move(found);
-      for (size_t kernel = 0; kernel < fixed.size(); ++kernel) {
-        if (const auto index = find_kernel(*variant, fusion.kernels[kernel]))
-          merge(fixed[kernel], variant->fixed[*index]);
+  for (const Variant* variant : all()) {
+    if (variant->device != device) continue;
+    if (auto found = match(*variant, fusion, common)) return *std::move(found);
+  }
+  return {};
+}
+
+bool Variants::has_room(uint32_t place) {
+  if (count_at(place) < kMaxVariants) return true;
+  if (!has_warned_.exchange(true)) {
+    log_warning(
+        fmt::format("script '{}' has been compiled {} times, and interprets any other kinds of "
+                    "argument. Pass it fewer combinations of dtypes, ranks and layouts, or "
+                    "with dynamic=False, of sizes and numbers.",
+                    name_, kMaxVariants));
+  }
+  return false;
+}
+
+void Variants::open_what_has_changed(const Fusion& fusion, Device device,
+                                     std::vector<Fixed>& fixed) const {
+  for (const Variant* variant : all()) {
+    for (size_t kernel = 0; kernel < fixed.size() && variant->device == device; ++kernel) {
+      if (const auto index = find_kernel(*variant, fusion.kernels[kernel])) {
+        keep_common(fixed[kernel], variant->fixed[*index]);
       }
     }
-    if (count_at(place) >= kMaxVariants) {
-      warn_of_overflow();
-      return {};
-    }
-    auto progression = std::make_shared<Progression>(name_, plan_stages(fusion, fixed, device));
-    auto added = std::make_unique<const Variant>(place, device, fusion.kernels, std::move(fixed),
-                                                 std::move(progression));
-    // If another thread has added one meanwhile, that may serve.
-    const std::lock_guard lock(variants_mutex());
-    if (variants_.size() == known.size()) variants_.push_back(std::move(added));
   }
 }
 
-void Variants::warn_of_overflow() {
-  if (has_warned_.exchange(true)) return;
-  log_warning(
-      fmt::format("script '{}' has been compiled {} times, and interprets any other kinds of "
-                  "argument. Pass it fewer combinations of dtypes, ranks and layouts.",
-                  name_, kMaxVariants));
+Variants::Match Variants::add(const Fusion& fusion, uint32_t place, CompileRecord record) {
+  const auto kept = std::make_shared<const CompileRecord>(std::move(record));
+  auto added = std::make_unique<const Variant>(
+      place, kept->device, fusion.kernels, kept->fixed,
+      std::make_shared<Progression>(name_, plan_stages(fusion, kept)));
+  while (true) {
+    const size_t known = all().size();
+    Match found = find(fusion, kept->device);
+    if (found.variant != nullptr || !added || !has_room(place)) return found;
+    const std::lock_guard lock(variants_mutex());
+    if (variants_.size() == known) variants_.push_back(std::exchange(added, nullptr));
+  }
 }
 
 }  // namespace farcall::detail::jit

@@ -26,13 +26,12 @@ struct Variant {
   mutable std::atomic<int64_t> heat{0};
 };
 
-// The variants of one script, which are only ever added. The first is built for the very sizes,
-// strides and constants of its call. A later one leaves open whichever of those has been seen to
-// change. Usable from any thread, and in a forked child.
+// The variants of one script, which are only ever added. Usable from any thread, and in a forked
+// child.
 class Variants {
  public:
   struct Match {
-    const Variant* variant = nullptr;  // Null, with a warning the first time, if there was no room.
+    const Variant* variant = nullptr;  // Null if there is none.
     std::vector<size_t> kernels;       // For each of the fusion's, its place in the variant.
   };
 
@@ -41,12 +40,18 @@ class Variants {
   std::vector<const Variant*> all() const;
   size_t count_at(uint32_t place) const;
 
-  // A variant that serves `fusion`, which has kernels. It is added if there is none.
-  Match serve(const Fusion& fusion, uint32_t place, Device device);
+  Match find(const Fusion& fusion, Device device) const;
+
+  // It warns, the first time, if there is none.
+  bool has_room(uint32_t place);
+
+  // Opens each parameter that an earlier variant has open, or has another value for.
+  void open_what_has_changed(const Fusion& fusion, Device device, std::vector<Fixed>& fixed) const;
+
+  // Unless another thread has just added one that serves, or has taken the last room.
+  Match add(const Fusion& fusion, uint32_t place, CompileRecord record);
 
  private:
-  void warn_of_overflow();
-
   const std::string name_;
   std::vector<std::unique_ptr<const Variant>>
       variants_;  // Guarded by a mutex that all scripts share.

@@ -30,6 +30,7 @@ from farcall._errors import (
 )
 from farcall._lifecycle import init_rpc, shutdown
 from farcall._options import BackendType, Options
+from farcall._replay import replay
 from farcall._script import script
 from farcall._targets import builtin, load_library
 from farcall._waiting import wait_all, wait_any
@@ -61,6 +62,7 @@ __all__ = [
     "load_library",
     "ops",
     "remote",
+    "replay",
     "rpc_async",
     "rpc_broadcast",
     "rpc_sync",

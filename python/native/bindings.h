@@ -14,6 +14,7 @@ void bind_names(nb::module_& module);
 void bind_targets(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_rref(nb::module_& module);
+void bind_stored(nb::module_& module);
 void bind_runner(nb::module_& module);
 
 // Python's time-outs are in seconds, with 0 for none and -1 for the default, which gives nothing.

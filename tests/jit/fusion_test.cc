@@ -4,7 +4,7 @@
 #include <random>
 
 #include "farcall/jit/language/lowering.h"
-#include "farcall/jit/stages/plan.h"
+#include "farcall/jit/stages/planner.h"
 #include "tests/jit/helpers.h"
 #include "tests/jit/kernel_model.h"
 
@@ -220,21 +220,20 @@ class ProgramMaker {
 // The result, and the arguments as they are afterwards.
 Value run(const std::string& text, const List& inputs, int* kernels = nullptr) {
   const Program program = lower({text});
-  Variants variants("f");
+  Planner planner(program);
   Frame frame = enter(program, inputs);
   while (!has_returned(program, frame)) {
     Snapshot snapshot;
     if (kernels != nullptr && take_snapshot(frame, snapshot)) {
-      const Plan plan(trace_segment(program, frame, snapshot.leaves, Unrolling::kManyTurns).value(),
-                      frame.place, variants);
+      const auto plan = planner.plan(frame, snapshot);
       List numbers;
-      EXPECT_TRUE(plan.segment().holds_for(snapshot.leaves, numbers));
-      if (const Variant* variant = plan.variant()) {
+      EXPECT_FALSE(plan->segment().check(snapshot.leaves, numbers));
+      if (const Variant* variant = plan->variant()) {
         Executable model{std::make_unique<KernelModel>(variant->kernels),
                          std::vector<size_t>(variant->kernels.size())};
         std::iota(model.routines.begin(), model.routines.end(), 0);
         for (const Routine& routine : open_routines({{}, variant->kernels})) validate(routine);
-        frame = {plan.segment().outcome.place, plan.run(model, snapshot.leaves, numbers).value()};
+        frame = {plan->segment().outcome.place, plan->run(model, snapshot.leaves, numbers).value()};
         *kernels += static_cast<int>(variant->kernels.size());
         continue;
       }

@@ -25,8 +25,8 @@ Fusion fusion_of(const std::string& rest, const List& args, const DeviceLimits& 
 std::vector<Routine> open_routines(const Fusion& fusion) {
   std::vector<Routine> routines;
   for (const Kernel& kernel : fusion.kernels) {
-    Routine& routine =
-        routines.emplace_back(Routine{kernel, {0, 1}, {kernel.scratch_bytes == kZero && kernel.split_total == kZero}});
+    Routine& routine = routines.emplace_back(
+        Routine{kernel, {0, 1}, {kernel.scratch_bytes == kZero && kernel.split_total == kZero}});
     routine.fixed.resize(kernel.parameter_count);
   }
   return routines;

@@ -31,7 +31,7 @@ class KernelCacheTest : public testing::Test {
   void TearDown() override { fs::remove_all(folder_); }
 
   fs::path entry(const Bytes& job) const { return folder_ / (fingerprint(job) + ".kernel"); }
-  void keep(const Bytes& job) const { cache_.keep(job, answer_to(job)); }
+  void keep(const Bytes& job) const { cache_.keep(CacheKey(job), answer_to(job)); }
 
   const fs::path folder_ = fs::path(std::getenv("FARCALL_CACHE_DIR")) / "of one test";
   const KernelCache cache_{folder_, 3 * kLibraryBytes + 500};
@@ -39,13 +39,13 @@ class KernelCacheTest : public testing::Test {
 };
 
 TEST_F(KernelCacheTest, AnswersOnlyTheSameJobForTheSameMachine) {
-  EXPECT_FALSE(cache_.find(job_));
+  EXPECT_FALSE(cache_.find(CacheKey(job_)));
   keep(job_);
-  EXPECT_EQ(KernelCache(folder_).find(job_), answer_to(job_));
-  EXPECT_FALSE(cache_.find(job_for(3)));
-  EXPECT_FALSE(cache_.find(job_for(2, {this_machine().architecture})));
-  cache_.forget(job_);
-  EXPECT_FALSE(cache_.find(job_));
+  EXPECT_EQ(KernelCache(folder_).find(CacheKey(job_)), answer_to(job_));
+  EXPECT_FALSE(cache_.find(CacheKey(job_for(3))));
+  EXPECT_FALSE(cache_.find(CacheKey(job_for(2, {this_machine().architecture}))));
+  cache_.forget(CacheKey(job_));
+  EXPECT_FALSE(cache_.find(CacheKey(job_)));
 }
 
 TEST_F(KernelCacheTest, DamagedOrMisplacedEntryIsAMissAndIsReplaced) {
@@ -53,9 +53,9 @@ TEST_F(KernelCacheTest, DamagedOrMisplacedEntryIsAMissAndIsReplaced) {
   for (const std::string& damaged :
        {std::string(), whole.substr(0, 500), "y" + whole.substr(1), answer_to(job_for(3)).data}) {
     keep(job_);
-    EXPECT_TRUE(cache_.find(job_));
+    EXPECT_TRUE(cache_.find(CacheKey(job_)));
     std::ofstream(entry(job_)) << damaged;
-    EXPECT_FALSE(cache_.find(job_));
+    EXPECT_FALSE(cache_.find(CacheKey(job_)));
   }
 }
 
@@ -64,9 +64,9 @@ TEST_F(KernelCacheTest, NothingThatOthersCanWriteIsUsed) {
   for (const fs::path& path : {folder_, entry(job_)}) {
     for (const fs::perms right : {fs::perms::group_write, fs::perms::others_write}) {
       fs::permissions(path, right, fs::perm_options::add);
-      EXPECT_FALSE(cache_.find(job_)) << path;
+      EXPECT_FALSE(cache_.find(CacheKey(job_))) << path;
       fs::permissions(path, right, fs::perm_options::remove);
-      EXPECT_TRUE(cache_.find(job_)) << path;
+      EXPECT_TRUE(cache_.find(CacheKey(job_))) << path;
     }
   }
 }
@@ -76,7 +76,7 @@ TEST_F(KernelCacheTest, NothingThatAnotherUserOwnsIsUsed) {
   keep(job_);
   for (const fs::path& path : {folder_, entry(job_)}) {
     ASSERT_EQ(chown(path.c_str(), 12345, 0), 0);
-    EXPECT_FALSE(cache_.find(job_)) << path;
+    EXPECT_FALSE(cache_.find(CacheKey(job_))) << path;
     ASSERT_EQ(chown(path.c_str(), 0, 0), 0);
   }
 }
@@ -88,10 +88,10 @@ TEST_F(KernelCacheTest, EntryUsedLeastRecentlyMakesRoom) {
                         fs::file_time_type::clock::now() - std::chrono::hours(10 - factor));
   }
   std::ofstream(folder_ / "notes.txt") << std::string(10 * kLibraryBytes, 'x');
-  EXPECT_TRUE(cache_.find(job_for(2)));
+  EXPECT_TRUE(cache_.find(CacheKey(job_for(2))));
   keep(job_for(5));
   for (const int factor : {2, 3, 4, 5}) {
-    EXPECT_EQ(cache_.find(job_for(factor)).has_value(), factor != 3) << factor;
+    EXPECT_EQ(cache_.find(CacheKey(job_for(factor))).has_value(), factor != 3) << factor;
   }
   EXPECT_TRUE(fs::exists(folder_ / "notes.txt"));
 }
@@ -107,10 +107,10 @@ TEST_F(KernelCacheTest, WriteThatRunsOutOfRoomLeavesNothing) {
 }
 
 TEST_F(KernelCacheTest, LockHoldsUpOnlyItsOwnJobAndOnlyUntilTheDeadline) {
-  detail::Fd held = cache_.lock(job_, kNever);
-  auto second = std::async(std::launch::async, [&] { cache_.lock(job_, kNever); });
-  cache_.lock(job_for(3), kNever);
-  cache_.lock(job_, Clock::now());
+  detail::Fd held = cache_.lock(CacheKey(job_), kNever);
+  auto second = std::async(std::launch::async, [&] { cache_.lock(CacheKey(job_), kNever); });
+  cache_.lock(CacheKey(job_for(3)), kNever);
+  cache_.lock(CacheKey(job_), Clock::now());
   EXPECT_EQ(second.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
   held.reset();
   second.get();

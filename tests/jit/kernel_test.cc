@@ -4,7 +4,7 @@
 
 #include "farcall/jit/codegen/compile_job.h"
 #include "farcall/jit/language/lowering.h"
-#include "farcall/jit/stages/plan.h"
+#include "farcall/jit/stages/planner.h"
 #include "tests/jit/helpers.h"
 
 namespace farcall::test {
@@ -88,12 +88,11 @@ void expect_agreement(const std::string& rest, const List& args, double toleranc
 
   Snapshot snapshot;
   take_snapshot(start, snapshot);
-  Variants variants("f");
-  const Plan plan(trace_segment(program, start, snapshot.leaves, Unrolling::kManyTurns).value(), 0,
-                  variants);
+  Planner planner(program);
+  const auto plan = planner.plan(start, snapshot);
   List numbers;
-  ASSERT_TRUE(plan.segment().holds_for(snapshot.leaves, numbers));
-  const Variant& variant = *plan.variant();
+  ASSERT_FALSE(plan->segment().check(snapshot.leaves, numbers));
+  const Variant& variant = *plan->variant();
   std::vector<Routine> routines;
   std::vector<std::vector<size_t>> choices;
   for (const Routine& open : open_routines({{}, variant.kernels})) {
@@ -115,7 +114,7 @@ void expect_agreement(const std::string& rest, const List& args, double toleranc
       executable.routines[kernel] = choices[kernel][turn % choices[kernel].size()];
     }
     EXPECT_TRUE(same_value(interpreted.registers[0],
-                           plan.run(executable, snapshot.leaves, numbers).value()[0], tolerance))
+                           plan->run(executable, snapshot.leaves, numbers).value()[0], tolerance))
         << "in turn " << turn;
   }
 }
@@ -165,6 +164,7 @@ TEST(Kernels, KeepARowInScratchMemory) {
 }
 
 TEST(Kernels, FollowStridesAndIndices) {
+  expect_agreement("(x, y): return x * y + 1", {plain_tensor({301, 3}), plain_tensor({301, 1})});
   expect_agreement("(x, y): return x.permute(2, 0, 1) * 2 + y",
                    {plain_tensor({3, 401, 150}), plain_tensor({150, 3, 401})});
   expect_agreement("(x, i): return x[i] + torch.arange(33), x.gather(1, i)",

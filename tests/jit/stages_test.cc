@@ -220,15 +220,44 @@ TEST_F(Stages, ASizeThatHasChangedIsLeftOpenFromThenOn) {
   EXPECT_EQ(f->stats().variants, 2);
 }
 
-TEST_F(Stages, NumbersMayChangeWithoutANewVariant) {
+TEST_F(Stages, ANumberThatHasChangedIsLeftOpenFromThenOn) {
   compile("(x, rate, step): return x * (rate / 2 ** step) if rate > 0 else x", [] {
     return List{tensor_of({8}), 1.0, 1};
   });
-  EXPECT_THAT(elements(f->run({tensor_of({8}), 3.0, 2}, {})), ElementsAre(6));
-  EXPECT_EQ(f->stats().stage, 1);
-  EXPECT_THAT(elements(f->run({tensor_of({8}), -3.0, 2}, {})), ElementsAre(8));
-  EXPECT_THAT(elements(f->run({tensor_of({8}), 3.0, -1}, {})), ElementsAre(48));
-  EXPECT_EQ(f->stats().variants, 1);
+  const auto run = [&](double rate, int step) {
+    return elements(f->run({tensor_of({8}), rate, step}, {}))[0];
+  };
+  EXPECT_EQ(run(3, 2), 6);
+  compiler.take().compile();
+  settle([&] { run(3, 2); });
+  for (int step = 0; step < 200; ++step) {
+    EXPECT_EQ(run(step + 1, step % 4), (step + 1) * 8 >> step % 4);
+    EXPECT_EQ(f->stats().stage, 1);
+  }
+  EXPECT_EQ(run(-3, 2), 8);
+  EXPECT_EQ(run(3, -1), 48);
+  EXPECT_EQ(f->stats().variants, 2);
+}
+
+TEST_F(Stages, EachOfAThousandIndicesIsServedByTheKernel) {
+  const Tensor table = tensor_of(std::vector<double>(2000), {1000, 2});
+  compile("(table, at): table[at] += 1", [&] { return List{table, 0}; });
+  const uint64_t interpreted = f->stats().calls_by_stage[0];
+  for (int call = 0; call < 2000; ++call) f->run({table, call % 1000}, {});
+  EXPECT_EQ(f->stats().calls_by_stage[0], interpreted);
+  EXPECT_THAT(elements(view_of(table, {1998}, {1}, 2)), testing::Each(2));
+}
+
+TEST_F(Stages, AKernelIsCheckedEvenIfMadeUpIndicesAreAllOutOfRange) {
+  compile("(table, at): return table.index_select(0, at - 97) + 1", [] {
+    return List{tensor_of({5, 6}), tensor_of({98, 97}, DType::kInt64)};
+  });
+}
+
+TEST_F(Stages, AHalfThatIsNotStoredStillEqualsItsOwnMaximum) {
+  const auto make_args = [] { return List{tensor_of({1.01, 3.14, 2.7}, DType::kBFloat16)}; };
+  compile("(x): return (x * x).max(0)", make_args);
+  EXPECT_THAT(elements(f->run(make_args(), {}).items()[1]), ElementsAre(1));
 }
 
 TEST_F(Stages, KernelsServeOnBothSidesOfAnInstructionThatNeedsData) {

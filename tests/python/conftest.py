@@ -20,7 +20,8 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def empty_kernel_cache(monkeypatch):
-    with tempfile.TemporaryDirectory(prefix="farcall-test-") as folder:
+    # A compile that is still pending may write there while it is being removed.
+    with tempfile.TemporaryDirectory(prefix="farcall-test-", ignore_cleanup_errors=True) as folder:
         monkeypatch.setenv("FARCALL_CACHE_DIR", folder)
         yield
 

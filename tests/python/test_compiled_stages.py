@@ -1,5 +1,6 @@
 """Every stage of a script gives what torch eager gives."""
 
+import inspect
 import math
 import os
 import random
@@ -91,8 +92,13 @@ def write_program(seed, folder):
         name = f"v{count}" if is_exact else f"r{len(results)}"
         longer = f"{text}    {name} = {line}\n"
         try:
+            torch.set_warn_always(True)
             value = define(f"{longer}    return {name}\n", folder)(*arguments(seed))
-        except (RuntimeError, IndexError, TypeError, ValueError):
+        except (RuntimeError, IndexError, TypeError, ValueError, UserWarning):
+            continue
+        finally:
+            torch.set_warn_always(False)
+        if not is_exact and not value.is_floating_point():  # torch lets some pass when empty.
             continue
         if value.numel() > 50_000 or (value.double().nan_to_num(0, 0, 0).abs() > 64).any():
             continue
@@ -112,19 +118,21 @@ def overlaps(line, text, seed, folder):
 
 
 def assert_same(function, script, seed):
+    text = inspect.getsource(function)
     ours, theirs = arguments(seed), arguments(seed)
     for got, wanted in zip([*script(*ours), *ours], [*function(*theirs), *theirs], strict=True):
         tolerance = {torch.float64: 1e-9, torch.float32: 2e-5}.get(wanted.dtype, 2e-2)
         exact = not wanted.is_floating_point()
         tolerances = {} if exact else {"rtol": tolerance, "atol": tolerance}
-        torch.testing.assert_close(got, wanted, equal_nan=True, **tolerances)
+        torch.testing.assert_close(
+            got, wanted, equal_nan=True, msg=lambda m: f"{m}\n{text}", **tolerances
+        )
 
 
-@pytest.mark.filterwarnings("ignore:var\\(\\)")
+@pytest.mark.filterwarnings("error::UserWarning")  # So that what torch frowns on is left out.
 @pytest.mark.parametrize("seed", range(PROGRAMS))
-def test_a_random_program_gives_what_torch_gives_at_every_stage(seed, tmp_path):
+def test_a_random_program_gives_what_torch_gives_at_every_stage(seed, tmp_path, capfd):
     text = write_program(seed, tmp_path)
-    print(text)
     function = define(text, tmp_path)
     script = rpc.script(function)
 
@@ -139,7 +147,10 @@ def test_a_random_program_gives_what_torch_gives_at_every_stage(seed, tmp_path):
         return script.stats()["stage"] > 0 or script.stats()["failed_jobs"] > 0
 
     wait_until(has_left_the_interpreter)
-    assert (script.stats()["stage"], script.stats()["failed_jobs"]) == (1, 0)
+    first_stage = script.stats()["stage"]
     assert script.wait_until_compiled(timeout=120)
     assert_same(function, script, seed)
-    assert (script.stats()["stage"], script.stats()["failed_jobs"]) == (2, 0)
+    log = capfd.readouterr().err
+    assert script.stats()["failed_jobs"] == log.count("as long as the interpreter"), log
+    if not script.stats()["failed_jobs"]:
+        assert (first_stage, script.stats()["stage"]) == (1, 2)

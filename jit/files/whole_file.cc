@@ -1,4 +1,4 @@
-#include "farcall/jit/codegen/whole_file.h"
+#include "farcall/jit/files/whole_file.h"
 
 #include <unistd.h>
 

@@ -1,0 +1,69 @@
+#include "farcall/jit/files/user_files.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <random>
+
+#include "farcall/core/environment.h"
+#include "farcall/core/error.h"
+#include "farcall/jit/files/whole_file.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+constexpr size_t kHintLength = 40;
+
+}  // namespace
+
+std::string user_folder(std::string_view name) {
+  for (const auto& [variable, rest] : {std::pair{"FARCALL_CACHE_DIR", "/"},
+                                       {"XDG_CACHE_HOME", "/farcall/"},
+                                       {"HOME", "/.cache/farcall/"}}) {
+    std::string root = environment_variable(variable);
+    std::error_code ignored;
+    if (!root.empty()) return std::filesystem::absolute(root.append(rest).append(name), ignored);
+  }
+  return fmt::format("/tmp/farcall-{}-{}", name, geteuid());
+}
+
+void make_folder(const std::string& path) {
+  std::error_code ignored;
+  std::filesystem::create_directories(std::filesystem::path(path).parent_path(), ignored);
+  if (mkdir(path.c_str(), 0700) != 0 && errno != EEXIST) throw errno_error("making its folder");
+}
+
+std::optional<std::string> read_file(const std::string& path) {
+  const Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (!file && (errno == ENOENT || errno == ENOTDIR)) return std::nullopt;
+  if (!file) throw errno_error("opening it");
+  return read_whole_file(file);
+}
+
+void write_file(const std::string& path, std::string_view contents) {
+  const std::string draft = fmt::format("{}.draft-{:x}", path, std::random_device()());
+  const Fd file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (!file) throw errno_error("making a file");
+  try {
+    write_whole_file(file, contents);
+    if (rename(draft.c_str(), path.c_str()) != 0) throw errno_error("naming a file");
+  } catch (const Error&) {
+    unlink(draft.c_str());
+    throw;
+  }
+}
+
+std::string name_hint(std::string_view text) {
+  std::string hint(text.substr(0, kHintLength));
+  for (char& c : hint) {
+    const bool is_plain =
+        (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9');
+    if (!is_plain) c = '_';
+  }
+  return hint;
+}
+
+}  // namespace farcall::detail::jit

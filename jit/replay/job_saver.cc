@@ -1,0 +1,66 @@
+#include "farcall/jit/replay/job_saver.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <random>
+
+#include "farcall/core/environment.h"
+#include "farcall/core/error.h"
+#include "farcall/core/log.h"
+#include "farcall/jit/codegen/digest.h"
+#include "farcall/jit/files/user_files.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+std::string quoted_for_shell(const std::string& word) {
+  std::string text = "'";
+  for (const char c : word) text += c == '\'' ? std::string("'\\''") : std::string(1, c);
+  return text + "'";
+}
+
+}  // namespace
+
+JobSaver::JobSaver(std::shared_ptr<const CompileRecord> record, int stage)
+    : record_(std::move(record)),
+      stage_(stage),
+      asked_folder_(environment_variable("FARCALL_SAVE_ARGS")),
+      failure_folders_{user_folder("failed"), fmt::format("/tmp/farcall-failed-{}", geteuid())} {}
+
+// A name that is not unique follows from the contents, so a job that fails in every run has one
+// file.
+std::string JobSaver::save(const std::string& folder, bool is_unique) const {
+  const std::string text = write_replay_file(*record_, stage_);
+  std::random_device random;
+  const std::string mark =
+      is_unique ? fmt::format("{}-{:08x}{:08x}", getpid(), random(), random()) : digest(text);
+  std::string path =
+      fmt::format("{}/{}-stage{}-{}.json", folder, name_hint(record_->function), stage_, mark);
+  make_folder(folder);
+  write_file(path, text);
+  return path;
+}
+
+void JobSaver::save_if_asked() const {
+  try {
+    if (!asked_folder_.empty()) save(asked_folder_, true);
+  } catch (const Error& error) {
+    log_warning(fmt::format("a compile job is not saved in '{}', which FARCALL_SAVE_ARGS names: {}",
+                            asked_folder_, error.what()));
+  }
+}
+
+std::string JobSaver::save_after_failure() const {
+  std::string problem;
+  for (const std::string& folder : failure_folders_) {
+    try {
+      return "To see it again, run: farcall replay --run " + quoted_for_shell(save(folder, false));
+    } catch (const Error& error) {
+      problem = fmt::format("The job could not be saved in '{}': {}", folder, error.what());
+    }
+  }
+  return problem;
+}
+
+}  // namespace farcall::detail::jit

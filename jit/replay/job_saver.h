@@ -1,0 +1,28 @@
+#pragma once
+
+#include "farcall/jit/replay/compile_record.h"
+
+namespace farcall::detail::jit {
+
+// Writes the replay files of one stage of a variant. Neither method throws.
+class JobSaver {
+ public:
+  // It reads the environment.
+  JobSaver(std::shared_ptr<const CompileRecord> record, int stage);
+
+  // If FARCALL_SAVE_ARGS names a folder.
+  void save_if_asked() const;
+
+  // Returns a sentence that gives the command to replay it, or says why there is no file.
+  std::string save_after_failure() const;
+
+ private:
+  std::string save(const std::string& folder, bool is_unique) const;
+
+  std::shared_ptr<const CompileRecord> record_;
+  int stage_;
+  std::string asked_folder_;
+  std::vector<std::string> failure_folders_;
+};
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,188 @@
+#include "farcall/jit/replay/replay.h"
+
+#include <fmt/core.h>
+
+#include <charconv>
+#include <sstream>
+
+#include "farcall/core/error.h"
+#include "farcall/jit/files/user_files.h"
+#include "farcall/jit/fusion/passes.h"
+#include "farcall/jit/replay/trace_text.h"
+#include "farcall/jit/stages/stage_requests.h"
+#include "farcall/jit/stages/trial.h"
+
+namespace farcall {
+namespace {
+
+using namespace detail::jit;
+
+[[noreturn]] void reject(const std::string& reason) {
+  throw Error(ErrorKind::kInvalidArgument, reason);
+}
+
+// Each is taken once, so that what is left over is unknown.
+class Overrides {
+ public:
+  explicit Overrides(std::map<std::string, std::string> all) : left_(std::move(all)) {}
+
+  std::optional<std::string> text(const std::string& name) {
+    known_.append(known_.empty() ? "" : ", ").append(name);
+    auto entry = left_.extract(name);
+    return entry ? std::optional(std::move(entry.mapped())) : std::nullopt;
+  }
+
+  std::optional<int> number(const std::string& name, int lowest) {
+    const std::optional<std::string> digits = text(name);
+    if (!digits) return std::nullopt;
+    int value = 0;
+    const char* end = digits->data() + digits->size();
+    const std::from_chars_result read = std::from_chars(digits->data(), end, value);
+    if (read.ec == std::errc() && read.ptr == end && value >= lowest) return value;
+    reject(fmt::format("the option {} takes a whole number from {} up, but got '{}'", name, lowest,
+                       *digits));
+  }
+
+  std::optional<bool> truth(const std::string& name) {
+    const std::optional<std::string> word = text(name);
+    if (!word) return std::nullopt;
+    if (word == "true" || word == "True") return true;
+    if (word == "false" || word == "False") return false;
+    reject(fmt::format("the option {} takes true or false, but got '{}'", name, *word));
+  }
+
+  void require_all_taken() const {
+    if (!left_.empty())
+      reject(fmt::format("there is no option '{}'. There are: {}.", left_.begin()->first, known_));
+  }
+
+ private:
+  std::map<std::string, std::string> left_;
+  std::string known_;
+};
+
+void override_machine(CompileRecord& record, Overrides& overrides) {
+  if (const std::optional<std::string> features = overrides.text("features")) {
+    record.target.features.clear();
+    std::istringstream list(*features);
+    for (std::string name; std::getline(list, name, ',');) record.target.features.push_back(name);
+  }
+  DeviceLimits& limits = record.limits;
+  limits.wanted_rows = overrides.number("wanted_rows", 1).value_or(limits.wanted_rows);
+  limits.wanted_rows_across =
+      overrides.number("wanted_rows_across", 1).value_or(limits.wanted_rows_across);
+  limits.max_scratch_bytes =
+      overrides.number("max_scratch_bytes", 0).value_or(limits.max_scratch_bytes);
+  limits.vector_lanes = overrides.number("vector_lanes", 0).value_or(limits.vector_lanes);
+}
+
+void override_schedules(std::vector<Routine>& routines, Overrides& overrides) {
+  for (const auto& [name, member] : {std::pair{"tile", &Schedule::tile},
+                                     {"unroll", &Schedule::unroll},
+                                     {"vector_bits", &Schedule::vector_bits},
+                                     {"block", &Schedule::block}}) {
+    const std::optional<int> value = overrides.number(name, 0);
+    for (Routine& routine : routines)
+      routine.schedule.*member = value.value_or(routine.schedule.*member);
+  }
+}
+
+// Other options, or another version of farcall, may give other kernels than the file speaks of.
+// Those are open in everything if the file's were in anything.
+std::vector<Fixed> fixed_for(const Fusion& fusion, const std::vector<Fixed>& saved,
+                             std::optional<bool> dynamic) {
+  std::vector<Fixed> all = common_parameters(fusion);
+  if (!dynamic && !std::ranges::equal(all, saved, {}, &Fixed::size, &Fixed::size)) {
+    dynamic = std::ranges::any_of(saved, [](const Fixed& fixed) {
+      return std::ranges::count(fixed, std::optional<int64_t>()) > 0;
+    });
+  }
+  for (size_t kernel = 0; kernel < all.size(); ++kernel) {
+    if (dynamic == true) open_all(all[kernel]);
+    for (size_t i = 0; !dynamic && i < all[kernel].size(); ++i) {
+      if (!saved[kernel][i]) all[kernel][i].reset();
+    }
+  }
+  return all;
+}
+
+std::vector<Replay::Pass> passes_of(Trace trace, const Fusion& fusion) {
+  std::vector<Replay::Pass> passes{{"trace", to_string(trace)}};
+  for (const TracePass& pass : trace_passes()) {
+    pass.run(trace);
+    passes.push_back({std::string(pass.name), to_string(trace)});
+  }
+  passes.push_back({"fuse", to_string(fusion)});
+  return passes;
+}
+
+std::string text_of(const Schedule& schedule) {
+  return fmt::format("{} rows, tile={} unroll={} vector_bits={} block={}",
+                     schedule.across_rows ? "across" : "along", schedule.tile, schedule.unroll,
+                     schedule.vector_bits, schedule.block);
+}
+
+std::vector<Replay::Run> run(const CompileRecord& record, const Fusion& fusion,
+                             const StageJob& stage, std::string_view code) {
+  const Platform& platform = platform_for(record.target);
+  const Target here = platform.target(record.device);
+  for (const std::string& feature : record.target.features) {
+    if (std::ranges::count(here.features, feature) == 0) {
+      reject(fmt::format(
+          "this machine lacks {}, so it cannot run the kernels. Override the option features.",
+          feature));
+    }
+  }
+  const auto module = platform.load(code, stage.job.routines, record.device);
+  const std::vector<Trial> trials = make_trials(fusion, record.device);
+  std::vector<Replay::Run> runs;
+  for (size_t kernel = 0; kernel < trials.size(); ++kernel) {
+    const std::vector<size_t>& routines = stage.candidates[kernel];
+    trials[kernel].check(*module, routines);
+    const std::vector<Duration> times = trials[kernel].time(*module, routines);
+    const Duration interpreted = trials[kernel].time_interpreter();
+    for (size_t i = 0; i < routines.size(); ++i) {
+      runs.push_back(
+          {kernel, text_of(stage.job.routines[routines[i]].schedule), times[i], interpreted});
+    }
+  }
+  return runs;
+}
+
+Replay replay_text(std::string_view text, const ReplayOptions& options) {
+  auto [record, saved_stage, version] = read_replay_file(text);
+  if (options.stage < 0 || options.stage > 2)
+    reject(fmt::format("the stage must be 1 or 2, but is {}", options.stage));
+  Replay result{record.function, options.stage != 0 ? options.stage : saved_stage, version};
+  Overrides overrides(options.overrides);
+  override_machine(record, overrides);
+  const Fusion fusion = fuse(record.trace, record.limits);
+  StageJob stage =
+      job_for_stage(result.stage, fusion,
+                    fixed_for(fusion, record.fixed, overrides.truth("dynamic")), record.target);
+  override_schedules(stage.job.routines, overrides);
+  overrides.require_all_taken();
+  for (const Routine& routine : stage.job.routines) validate(routine);
+
+  const Platform& platform = platform_for(record.target);
+  result.passes = passes_of(record.trace, fusion);
+  result.source = platform.generate(stage.job.routines, record.target);
+  if (!options.build && !options.run) return result;
+  const std::string code = platform.build(result.source, record.target, kCompileTimeout);
+  if (options.run) result.runs = run(record, fusion, stage, code);
+  return result;
+}
+
+}  // namespace
+
+Replay replay(const std::string& path, const ReplayOptions& options) {
+  try {
+    const std::optional<std::string> text = read_file(path);
+    if (!text) reject("there is no such file");
+    return replay_text(*text, options);
+  } catch (const Error& error) {
+    throw Error(error.kind(), fmt::format("replaying '{}': {}", path, error.what()), error.cause());
+  }
+}
+
+}  // namespace farcall

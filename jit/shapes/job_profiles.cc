@@ -1,0 +1,99 @@
+#include "farcall/jit/shapes/job_profiles.h"
+
+#include <set>
+
+#include "farcall/core/environment.h"
+#include "farcall/core/error.h"
+#include "farcall/core/log.h"
+#include "farcall/core/process.h"
+#include "farcall/jit/fork_safe_mutex.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+struct Setting {
+  int64_t rank = 0;
+  ProfileMirror mirror;
+  uint32_t generation = fork_generation();  // A forked child has no part in the group.
+};
+
+struct Shared {
+  std::shared_ptr<const Setting> setting = std::make_shared<const Setting>();
+  std::set<std::string> warnings;
+};
+
+std::mutex& shared_mutex() { return ForkSafeMutex<Shared>::get(); }
+
+// Call it under that mutex.
+Shared& shared() {
+  static auto* const state = new Shared;
+  return *state;
+}
+
+std::shared_ptr<const Setting> current_setting() {
+  const std::lock_guard lock(shared_mutex());
+  return shared().setting;
+}
+
+void warn_once(const std::string& text) {
+  std::unique_lock lock(shared_mutex());
+  const bool is_new = shared().warnings.insert(text).second;
+  lock.unlock();
+  if (is_new) log_warning(text);
+}
+
+}  // namespace
+
+std::vector<ProfileName> profiles_of_this_job(int64_t rank) {
+  std::vector<ProfileName> names{{environment_variable("FARCALL_JOB_ID"), rank},
+                                 {environment_variable("FARCALL_SHARED_PROFILE")}};
+  std::erase_if(names, [](const ProfileName& name) { return name.text.empty(); });
+  return names;
+}
+
+void set_profile_rank(int64_t rank, ProfileMirror mirror) {
+  auto setting = std::make_shared<const Setting>(rank, std::move(mirror));
+  const std::lock_guard lock(shared_mutex());
+  shared().setting.swap(setting);
+}
+
+ShapeState recall_shapes(const std::string& key) {
+  const auto setting = current_setting();
+  ShapeState state;
+  const auto take_from = [&](const Profile& profile) {
+    const auto found = profile.functions.find(key);
+    if (found != profile.functions.end()) merge_into(state, found->second.inputs);
+  };
+  for (const ProfileName& name : profiles_of_this_job(setting->rank)) {
+    take_from(exchange_profile(ProfileFolder::of_this_user(), {name}));
+  }
+  for (const Profile& profile : setting->mirror.fetched) take_from(profile);
+  return state;
+}
+
+void remember_shapes(const std::string& key, const FunctionProfile& function) {
+  const auto setting = current_setting();
+  for (const ProfileName& name : profiles_of_this_job(setting->rank)) {
+    const Profile news{name, {{key, function}}};
+    if (setting->mirror.send && setting->generation == fork_generation())
+      setting->mirror.send(news);
+    exchange_profile(ProfileFolder::of_this_user(), news);
+  }
+}
+
+Profile exchange_profile(const ProfileFolder& folder, const Profile& news) {
+  Profile result{news.name};
+  try {
+    if (news.functions.empty()) return folder.read(news.name);
+    folder.change(news.name, [&](Profile& profile) {
+      profile.learn(news);
+      result = profile;
+    });
+  } catch (const Error& error) {
+    if (error.cause()) throw;  // Such as Ctrl-C, while it waited for the lock.
+    warn_once(error.what());
+  }
+  return result;
+}
+
+}  // namespace farcall::detail::jit

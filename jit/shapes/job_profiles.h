@@ -1,0 +1,30 @@
+#pragma once
+
+#include "farcall/jit/shapes/profile_folder.h"
+
+// The profiles of this process: its own if FARCALL_JOB_ID is set, and FARCALL_SHARED_PROFILE.
+// Nothing here throws: a profile that cannot be used is named in one warning. Usable from any
+// thread, and in a forked child.
+namespace farcall::detail::jit {
+
+std::vector<ProfileName> profiles_of_this_job(int64_t rank);
+
+// Where they are kept besides this machine's disk.
+struct ProfileMirror {
+  std::vector<Profile> fetched;
+  std::function<void(const Profile& news)> send;  // It must not wait.
+};
+
+// Until the first call the rank is 0, and there is no mirror.
+void set_profile_rank(int64_t rank, ProfileMirror mirror = {});
+
+// What they all say of the function with that key.
+ShapeState recall_shapes(const std::string& key);
+
+// It is on disk when this returns, so that a job which is killed keeps it.
+void remember_shapes(const std::string& key, const FunctionProfile& function);
+
+// For a mirror: has `folder` learn the news, and returns that profile. With no news, it just reads.
+Profile exchange_profile(const ProfileFolder& folder, const Profile& news);
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+
+#include "farcall/jit/shapes/shape_state.h"
+
+namespace farcall::detail::jit {
+
+// Any text. A job has a profile for each rank, and a shared profile has no rank.
+struct ProfileName {
+  std::string text;
+  std::optional<int64_t> rank;
+
+  friend bool operator==(const ProfileName&, const ProfileName&) = default;
+};
+
+struct FunctionProfile {
+  std::string name;
+  bool is_static = false;  // Whether it has dynamic=False.
+  ShapeState inputs;
+
+  friend bool operator==(const FunctionProfile&, const FunctionProfile&) = default;
+};
+
+struct Profile {
+  ProfileName name;
+  std::map<std::string, FunctionProfile> functions;  // By a digest of their source.
+
+  // Loses nothing of either.
+  void merge(const Profile& other);
+
+  // Takes in what a running job has learned. As merge(), except that in a job's own profile a
+  // static function replaces its entry.
+  void learn(const Profile& news);
+
+  friend bool operator==(const Profile&, const Profile&) = default;
+};
+
+// The text of a profile's file. Reading throws kInvalidArgument.
+std::string write_profile(const Profile& profile);
+Profile read_profile(std::string_view text);
+
+}  // namespace farcall::detail::jit

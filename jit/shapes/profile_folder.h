@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+
+#include "farcall/jit/shapes/profile.h"
+
+namespace farcall::detail::jit {
+
+// Profiles on disk. Any number of threads and processes may share a folder. Each method throws,
+// naming the file, if that is damaged, foreign or newer, and leaves it as it is.
+class ProfileFolder {
+ public:
+  explicit ProfileFolder(std::string path) : path_(std::move(path)) {}
+
+  // It reads the environment.
+  static ProfileFolder of_this_user();
+
+  const std::string& path() const { return path_; }
+  std::string path_of(const ProfileName& name) const;
+
+  // Empty if there is none.
+  Profile read(const ProfileName& name) const;
+
+  // No other change comes between its reading and its writing.
+  void change(const ProfileName& name, const std::function<void(Profile&)>& edit) const;
+
+ private:
+  std::string path_;
+};
+
+// Nothing if there is no such file. Throws as above.
+std::optional<Profile> read_profile_file(const std::string& path);
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "farcall/core/value.h"
+
+// What has been seen of a function's inputs. Merging is commutative, associative and idempotent:
+// what two states agree on stays, and all else becomes dynamic.
+namespace farcall::detail::jit {
+
+// A size or a stride.
+struct Measure {
+  enum class Kind : uint8_t {
+    kFixed,
+    kFollows,  // A stride that steps over all of the dimension `value`, whatever its size.
+    kDynamic,
+  };
+
+  Kind kind = Kind::kDynamic;
+  int64_t value = 0;
+
+  friend bool operator==(const Measure&, const Measure&) = default;
+};
+
+struct InputState {
+  // The last is for a number that has changed, and for a tensor whose rank has.
+  enum class Kind : uint8_t { kInt, kFloat, kTensor, kDynamic };
+
+  Kind kind = Kind::kDynamic;
+  int64_t bits = 0;  // Of a number.
+  std::vector<Measure> sizes;
+  std::vector<Measure> strides;
+
+  // Of a tensor, an int or a float.
+  static InputState of(const Value& input);
+
+  bool is_dynamic(const std::vector<Measure>& measures, size_t dim) const {
+    return kind == Kind::kDynamic || measures[dim].kind == Measure::Kind::kDynamic;
+  }
+  bool has_dynamic_part() const;
+
+  friend bool operator==(const InputState&, const InputState&) = default;
+};
+
+// By the name of the input. One that is absent has not been seen.
+using ShapeState = std::map<std::string, InputState>;
+
+InputState merged(const InputState& a, const InputState& b);
+void merge_into(ShapeState& state, const ShapeState& other);
+
+// "0.5", "[2, ?]" or "?". Strides are added unless they are those of a contiguous tensor.
+std::string to_string(const InputState& state);
+
+// The form in files. The second throws kInvalidArgument.
+Value to_json_value(const ShapeState& state);
+ShapeState shape_state_from_json(const Value& json);
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,108 @@
+#include "farcall/jit/stages/dynamism.h"
+
+#include <algorithm>
+
+#include "farcall/core/storage.h"
+
+namespace farcall::detail::jit {
+namespace {
+
+using Change = int64_t (*)(int64_t);
+
+// The first keeps multiples and equalities, and the others keep sums and bounds.
+constexpr std::array<Change, 3> kChanges{[](int64_t n) { return n * 2; },
+                                         [](int64_t n) { return n + 1; },
+                                         [](int64_t n) { return n > 2 ? n - 1 : n + 2; }};
+
+// Made-up tensors lie this far apart, above all real memory.
+constexpr uintptr_t kFirstAddress = uintptr_t{1} << 56;
+constexpr int64_t kRoom = int64_t{1} << 40;
+
+// 0 and 1 stay, since they have kernels of their own.
+int64_t changed(int64_t n, Change change) { return n > 1 && n < kRoom ? change(n) : n; }
+
+Value changed(const Value& real, const InputState& state, size_t leaf, Change change) {
+  if (real.kind() == Value::Kind::kInt && state.has_dynamic_part())
+    return changed(real.as_int(), change);
+  if (real.kind() != Value::Kind::kTensor || !state.has_dynamic_part()) return real;
+  TensorImpl tensor = real.as_tensor().impl();
+  tensor.data = reinterpret_cast<void*>(kFirstAddress + leaf * kRoom);
+  const std::vector<Measure> strides = InputState::of(real).strides;
+  for (size_t dim = 0; dim < strides.size(); ++dim) {
+    if (state.is_dynamic(state.sizes, dim)) tensor.sizes[dim] = changed(tensor.sizes[dim], change);
+  }
+  const auto stride_of = [&](auto& self, size_t dim) -> int64_t {
+    const auto [kind, value] = strides[dim];
+    if (kind == Measure::Kind::kFollows) return self(self, value) * tensor.sizes[value];
+    return state.is_dynamic(state.strides, dim) ? changed(value, change) : value;
+  };
+  for (size_t dim = 0; dim < strides.size(); ++dim) tensor.strides[dim] = stride_of(stride_of, dim);
+  return Tensor(std::move(tensor));
+}
+
+// What the same kernels would get if all that is dynamic were different. Nothing if the script
+// fails then, or needs other kernels.
+std::optional<std::vector<Fixed>> parameters_after(Change change, const Specimen& specimen,
+                                                   std::span<const InputState> leaves) {
+  Frame frame{specimen.frame.place};
+  size_t leaf = 0;
+  for (const Value& value : specimen.frame.registers) {
+    frame.registers.push_back(map_leaves(value, [&](const Value& real) {
+      const size_t index = leaf++;
+      return changed(real, leaves[index], index, change);
+    }));
+  }
+  Snapshot snapshot;
+  take_snapshot(frame, snapshot);
+  std::optional<Traced> traced =
+      trace_segment(specimen.program, frame, snapshot.leaves, specimen.unrolling);
+  if (!traced) return std::nullopt;
+  const Fusion fusion = fuse(std::move(traced->trace), specimen.limits);
+  return fusion.kernels == specimen.fusion.kernels ? std::optional(common_parameters(fusion))
+                                                   : std::nullopt;
+}
+
+// These are rounded from sizes, so one other size may leave them as they were.
+void open_rounded(const Kernel& kernel, Fixed& fixed) {
+  const auto is_open = [&](Parameter parameter) { return !fixed[parameter]; };
+  if (is_open(kernel.split_total)) return open_all(fixed);
+  if (kernel.scratch_bytes == kZero || std::ranges::none_of(kernel.phases, [&](const Phase& phase) {
+        return std::ranges::any_of(phase.sizes, is_open);
+      })) {
+    return;
+  }
+  fixed[kernel.scratch_bytes].reset();
+  for (const Phase& phase : kernel.phases) {
+    for (const Step& step : phase.steps) {
+      if (step.place.scratch_offset != kZero) fixed[step.place.scratch_offset].reset();
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Fixed> static_parameters(const Specimen& specimen, std::span<const InputState> leaves) {
+  const Fusion& fusion = specimen.fusion;
+  std::vector<Fixed> fixed = common_parameters(fusion);
+  std::vector<bool> is_dynamic;
+  for (const InputState& leaf : leaves) is_dynamic.push_back(leaf.has_dynamic_part());
+  if (std::ranges::count(is_dynamic, true) == 0) return fixed;
+
+  std::optional<std::vector<Fixed>> others;
+  for (const Change change : kChanges) {
+    if (!others) others = parameters_after(change, specimen, leaves);
+  }
+  for (size_t kernel = 0; kernel < fixed.size(); ++kernel) {
+    others ? keep_common(fixed[kernel], (*others)[kernel]) : open_all(fixed[kernel]);
+    open_rounded(fusion.kernels[kernel], fixed[kernel]);
+  }
+  const std::vector<bool> varies = specimen.segment.numbers.depending_on(is_dynamic);
+  for (const Task& task : fusion.tasks) {
+    for (const auto [parameter, number] : task.arguments.numbers) {
+      if (varies[number]) fixed[task.kernel][parameter].reset();
+    }
+  }
+  return fixed;
+}
+
+}  // namespace farcall::detail::jit

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "farcall/jit/fusion/tracer.h"
+#include "farcall/jit/shapes/shape_state.h"
+#include "farcall/jit/stages/fixed.h"
+
+namespace farcall::detail::jit {
+
+// One call's segment, as it was traced and fused.
+struct Specimen {
+  const Program& program;
+  const Frame& frame;
+  Unrolling unrolling;
+  DeviceLimits limits;
+  const Segment& segment;
+  const Fusion& fusion;
+};
+
+// For each kernel, the parameters that do not depend on what is dynamic in `leaves`, which has a
+// state for each leaf of the frame. Sizes are told apart by trying others, so this is a good guess
+// and no proof. Nothing rests on it but the number of variants, since every plan compares what is
+// built in.
+std::vector<Fixed> static_parameters(const Specimen& specimen, std::span<const InputState> leaves);
+
+}  // namespace farcall::detail::jit
