@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from bench.report import judge, table
+from bench.report import Result, judge, table
 from bench.rows import Metric, Row, all_rows
 from bench.sampling import Samples
 from bench.scripts.rows import ScriptRows
@@ -75,11 +75,18 @@ def main() -> None:
     others = [row for row in rows if row not in brisk]
     samples = measure(others, *((1, 0.3) if arguments.quick else (7, 0.6)))
     samples |= measure(brisk, 3 if arguments.quick else 31, 0.1)
-    results = [*(judge(row, samples) for row in rows), *scripts.measure()]
+    results = [judge(row, samples) for row in rows]
+    try:
+        results.extend(scripts.measure())
+    finally:  # They take long, so a failure or Ctrl-C keeps what there is.
+        report(results, arguments.json)
+
+
+def report(results: list[Result], path: Path | None) -> None:
     print(describe_machine(), table(results), sep="\n\n")
-    if arguments.json:
+    if path:
         record = {"machine": describe_machine(), "rows": list(map(dataclasses.asdict, results))}
-        arguments.json.write_text(json.dumps(record, indent=2) + "\n")
+        path.write_text(json.dumps(record, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -32,8 +32,17 @@ std::string user_folder(std::string_view name) {
 
 void make_folder(const std::string& path) {
   std::error_code ignored;
-  std::filesystem::create_directories(std::filesystem::path(path).parent_path(), ignored);
-  if (mkdir(path.c_str(), 0700) != 0 && errno != EEXIST) throw errno_error("making its folder");
+  const std::filesystem::path parent = std::filesystem::path(path).parent_path();
+  std::filesystem::create_directories(parent, ignored);
+  if (mkdir(path.c_str(), 0700) == 0) return;
+  if (errno != EEXIST) throw errno_error("making its folder");
+  struct stat around {};
+  struct stat folder {};
+  if (stat(parent.c_str(), &around) == 0 && (around.st_mode & S_IWOTH) != 0 &&
+      lstat(path.c_str(), &folder) == 0 && folder.st_uid != geteuid() && folder.st_uid != 0) {
+    throw Error(ErrorKind::kFailed,
+                "another user has made its folder, in a place where anyone can");
+  }
 }
 
 std::optional<std::string> read_file(const std::string& path) {
@@ -49,6 +58,7 @@ void write_file(const std::string& path, std::string_view contents) {
   if (!file) throw errno_error("making a file");
   try {
     write_whole_file(file, contents);
+    if (fdatasync(file.get()) != 0) throw errno_error("writing a file");
     if (rename(draft.c_str(), path.c_str()) != 0) throw errno_error("naming a file");
   } catch (const Error&) {
     unlink(draft.c_str());

@@ -11,13 +11,14 @@ namespace farcall::detail::jit {
 // This reads the environment, which only the program's own threads can do safely.
 std::string user_folder(std::string_view name);
 
-// With its parents. The last is private to this user.
+// With its parents. If it is new, it is private to this user. One that a stranger has laid out in a
+// place such as /tmp is refused.
 void make_folder(const std::string& path);
 
 // Nothing if there is no such file.
 std::optional<std::string> read_file(const std::string& path);
 
-// Nobody sees the file half written, even if this process is killed.
+// Nobody sees the file half written, even after a crash.
 void write_file(const std::string& path, std::string_view contents);
 
 // Some of the letters and digits of `text`, to make a file's name recognisable.

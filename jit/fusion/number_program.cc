@@ -42,6 +42,12 @@ Value NumberProgram::require(const TracedNumber& number) {
   return number.example();
 }
 
+void NumberProgram::shrink(size_t size) {
+  for (; steps_.size() > size; steps_.pop_back()) {
+    if (steps_.back().kind == Step::Kind::kRequire) steps_[steps_.back().from].is_known = false;
+  }
+}
+
 void NumberProgram::pin(NumberId number) {
   if (!std::exchange(steps_[number].is_known, true)) {
     steps_.push_back({Step::Kind::kPin, steps_[number].example, number});

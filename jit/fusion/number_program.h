@@ -26,7 +26,7 @@ class NumberProgram {
 
   // To take back what an instruction has added.
   size_t size() const { return steps_.size(); }
-  void shrink(size_t size) { steps_.resize(size); }
+  void shrink(size_t size);
 
   // As require(), for a number that a kernel has built in.
   void pin(NumberId number);

@@ -170,7 +170,14 @@ class ExpressionParser {
         outer.kind = Kind::kIndex;
         outer.offset = symbol.offset;
         if (tokens_.at("]")) tokens_.fail_expecting("an index");
-        until("]", [&] { attach(outer, subscript()); });
+        until("]", [&] {
+          attach(outer, subscript());
+          // In x[t,] a tuple `t` is one index and not several, as it is in x[t, ...].
+          if (outer.parts.size() == 2 && outer.parts[1].kind != Kind::kEllipsis &&
+              tokens_.at(",") && tokens_.peek(1).text == "]") {
+            attach(outer, {Kind::kEllipsis, symbol.offset});
+          }
+        });
       } else {
         outer.kind = Kind::kAttribute;
         outer.offset = tokens_.peek().offset;

@@ -92,6 +92,7 @@ Global resolve_global(const ScriptSource& source, std::string_view own_name,
 }
 
 std::string_view operator_part(std::string_view full_name) {
+  if (full_name == "torch.linalg.norm") return {};  // Of a matrix, it is not torch.norm.
   const auto [module, name] = split_last(full_name);
   return std::ranges::count(kOperatorModules, module) != 0 ? name : std::string_view();
 }

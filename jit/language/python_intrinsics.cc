@@ -35,6 +35,8 @@ Value to_float(const Invocation& call) {
   return number;
 }
 
+constexpr size_t kMaxTextBytes = 1 << 24;
+
 Value to_text(const Invocation& call) {
   std::string text;
   for (const CallArgument& argument : call.arguments) {
@@ -44,6 +46,7 @@ Value to_text(const Invocation& call) {
     }
     text += part.kind() == Kind::kString ? part.as_string()
                                          : std::to_string(known_int(call.backend, part));
+    if (text.size() > kMaxTextBytes) reject("a string may hold {} bytes", kMaxTextBytes);
   }
   return text;
 }

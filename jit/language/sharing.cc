@@ -135,7 +135,9 @@ class Analysis {
     for (size_t i = 0; i < it.inputs.size() && sharing_of(it) != Sharing::kNothing; ++i) {
       if (it.inputs[i].is_constant) continue;
       const bool is_starred = !it.keywords.empty() && it.keywords[i] == kStar;
-      if (sharing_of(it) == Sharing::kWhole && !is_starred) lists.push_back(it.inputs[i].index);
+      // A part of the first input may be a later one instead, as the default of get() is.
+      const bool is_passed_whole = sharing_of(it) == Sharing::kWhole || i > 0;
+      if (is_passed_whole && !is_starred) lists.push_back(it.inputs[i].index);
       std::ranges::copy(links.lists_in(it.inputs[i].index), std::back_inserter(lists));
     }
     return lists;

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include "farcall/jit/language/changes.h"
 #include "farcall/jit/ops/indexing.h"
 #include "farcall/jit/ops/operators.h"
 
@@ -92,6 +93,7 @@ Value element_of(Backend& backend, const Value& value, int64_t index) {
 
 List elements_of(Backend& backend, const Value& value) {
   if (is_sequence(value)) return items_of(value);
+  check_length(static_cast<double>(length_of(value)));
   List elements;
   for (int64_t i = 0; i < length_of(value); ++i) elements.push_back(element_of(backend, value, i));
   return elements;

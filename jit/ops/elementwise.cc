@@ -72,9 +72,10 @@ Value apply(const Compute& compute, const Application& application) {
       refuse("a coefficient for {} tensors cannot be a float. Convert them with float().",
              to_string(common));
     }
-    // In x * 1e-8, the number must not vanish just because x is float16.
+    // In x * 1e-8, the number must not vanish just because x is float16. Nor must a sum in
+    // float32 overflow in x / total.
     const bool stays_wide =
-        is_half(common) && !formula->gives_bool && types[i].kind == Type::Kind::kNumber;
+        is_half(common) && !formula->gives_bool && types[i].kind != Type::Kind::kTensor;
     // A bool is the same in every type, so it needs no rounding on the way.
     const bool direct = stays_wide || types[i].dtype == DType::kBool;
     operands[i] = {application.operands[i], direct ? formula->dtype : common};

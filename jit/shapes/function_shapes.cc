@@ -74,14 +74,10 @@ ShapeState FunctionShapes::learn(const ShapeState& inputs) {
   const ScriptSource& source = *program_.sources[0];
   const bool is_static = source.dynamic == false;
   const std::string key = profile_key(source);
+  // Each time, since init_rpc() and other jobs may have brought more.
+  const ShapeState recalled = is_static ? ShapeState() : recall_shapes(key);
   std::unique_lock lock(states_mutex());
-  if (!is_static && !has_recalled_) {
-    lock.unlock();
-    const ShapeState recalled = recall_shapes(key);
-    lock.lock();
-    merge_into(state_, recalled);
-    has_recalled_ = true;
-  }
+  merge_into(state_, recalled);
   const ShapeState before = state_;
   if (is_static) {
     for (const auto& [name, input] : inputs) state_[name] = input;

@@ -21,9 +21,7 @@ class FunctionShapes {
 
  private:
   const Program& program_;
-  // Both are guarded by one mutex that all scripts share.
-  ShapeState state_;
-  bool has_recalled_ = false;
+  ShapeState state_;  // Guarded by one mutex that all scripts share.
 };
 
 }  // namespace farcall::detail::jit

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 
+#include "farcall/core/blocking.h"
 #include "farcall/core/error.h"
 #include "farcall/jit/codegen/digest.h"
 #include "farcall/jit/files/file_lock.h"
@@ -41,28 +42,28 @@ Profile ProfileFolder::read(const ProfileName& name) const {
 
 void ProfileFolder::change(const ProfileName& name,
                            const std::function<void(Profile&)>& edit) const {
-  const std::string path = path_of(name);
-  const auto attempt = [&](const auto& action) {
-    try {
-      action();
-    } catch (const Error& error) {
-      throw Error(error.kind(),
-                  fmt::format("the profile '{}' is not saved: {}", path, error.what()));
-    }
+  const auto edited = [&] {
+    const Profile before = read(name);
+    Profile after = before;
+    edit(after);
+    return after != before ? std::optional(std::move(after)) : std::nullopt;
   };
-  Fd lock;
-  attempt([&] {
+  if (!edited()) return;  // As after most restarts, which thus take no lock.
+
+  const std::string path = path_of(name);
+  try {
+    const BlockingScope blocking;
     make_folder(path_);
-    lock = Fd(open((path_ + "/lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+    const Fd lock(open((path_ + "/lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666));
     if (!lock) throw errno_error("opening its lock");
     if (!lock_byte(lock, digest(path.substr(path_.size())), deadline_after(kLockPatience))) {
       throw errno_error("locking it");
     }
-  });
-  const Profile before = read(name);
-  Profile after = before;
-  edit(after);
-  if (after != before) attempt([&] { write_file(path, write_profile(after)); });
+    if (const std::optional<Profile> profile = edited()) write_file(path, write_profile(*profile));
+  } catch (const Error& error) {
+    throw Error(error.kind(), fmt::format("the profile '{}' is not saved: {}", path, error.what()),
+                error.cause());
+  }
 }
 
 }  // namespace farcall::detail::jit

@@ -21,7 +21,7 @@ class ProfileFolder {
   // Empty if there is none.
   Profile read(const ProfileName& name) const;
 
-  // No other change comes between its reading and its writing.
+  // No other change comes between its reading and its writing. It may call `edit` twice.
   void change(const ProfileName& name, const std::function<void(Profile&)>& edit) const;
 
  private:

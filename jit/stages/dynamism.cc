@@ -9,17 +9,17 @@ namespace {
 
 using Change = int64_t (*)(int64_t);
 
-// The first keeps multiples and equalities, and the others keep sums and bounds.
-constexpr std::array<Change, 3> kChanges{[](int64_t n) { return n * 2; },
-                                         [](int64_t n) { return n + 1; },
-                                         [](int64_t n) { return n > 2 ? n - 1 : n + 2; }};
+// The first two keep multiples and equalities, and the others keep sums and bounds. A size of 1
+// often has kernels of its own, so only the first changes that.
+constexpr std::array<Change, 4> kChanges{
+    [](int64_t n) { return n * 2; }, [](int64_t n) { return n > 1 ? n * 2 : n; },
+    [](int64_t n) { return n > 1 ? n + 1 : n; }, [](int64_t n) { return n > 2 ? n - 1 : n; }};
 
 // Made-up tensors lie this far apart, above all real memory.
 constexpr uintptr_t kFirstAddress = uintptr_t{1} << 56;
 constexpr int64_t kRoom = int64_t{1} << 40;
 
-// 0 and 1 stay, since they have kernels of their own.
-int64_t changed(int64_t n, Change change) { return n > 1 && n < kRoom ? change(n) : n; }
+int64_t changed(int64_t n, Change change) { return n > 0 && n < kRoom ? change(n) : n; }
 
 Value changed(const Value& real, const InputState& state, size_t leaf, Change change) {
   if (real.kind() == Value::Kind::kInt && state.has_dynamic_part())
@@ -34,7 +34,7 @@ Value changed(const Value& real, const InputState& state, size_t leaf, Change ch
   const auto stride_of = [&](auto& self, size_t dim) -> int64_t {
     const auto [kind, value] = strides[dim];
     if (kind == Measure::Kind::kFollows) return self(self, value) * tensor.sizes[value];
-    return state.is_dynamic(state.strides, dim) ? changed(value, change) : value;
+    return value > 1 && state.is_dynamic(state.strides, dim) ? changed(value, change) : value;
   };
   for (size_t dim = 0; dim < strides.size(); ++dim) tensor.strides[dim] = stride_of(stride_of, dim);
   return Tensor(std::move(tensor));

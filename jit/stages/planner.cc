@@ -65,7 +65,7 @@ Variants::Match Planner::add_variant(const Specimen& specimen, const Snapshot& s
     }
   }
   std::vector<Fixed> fixed = static_parameters(specimen, leaves);
-  if (dynamic != false) variants_.open_what_has_changed(specimen.fusion, device, fixed);
+  if (dynamic != false) variants_.open_what_has_changed(specimen.fusion, place, fixed);
   return variants_.add(specimen.fusion, place,
                        {program_.signature.name, std::move(inputs), std::move(trace), device,
                         platform_for(device).target(device), specimen.limits, std::move(fixed)});

@@ -86,10 +86,10 @@ bool Variants::has_room(uint32_t place) {
   return false;
 }
 
-void Variants::open_what_has_changed(const Fusion& fusion, Device device,
+void Variants::open_what_has_changed(const Fusion& fusion, uint32_t place,
                                      std::vector<Fixed>& fixed) const {
   for (const Variant* variant : all()) {
-    for (size_t kernel = 0; kernel < fixed.size() && variant->device == device; ++kernel) {
+    for (size_t kernel = 0; kernel < fixed.size() && variant->place == place; ++kernel) {
       if (const auto index = find_kernel(*variant, fusion.kernels[kernel])) {
         keep_common(fixed[kernel], variant->fixed[*index]);
       }

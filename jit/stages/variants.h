@@ -45,8 +45,8 @@ class Variants {
   // It warns, the first time, if there is none.
   bool has_room(uint32_t place);
 
-  // Opens each parameter that an earlier variant has open, or has another value for.
-  void open_what_has_changed(const Fusion& fusion, Device device, std::vector<Fixed>& fixed) const;
+  // Opens each parameter that an earlier variant at that place has open, or has another value for.
+  void open_what_has_changed(const Fusion& fusion, uint32_t place, std::vector<Fixed>& fixed) const;
 
   // Unless another thread has just added one that serves, or has taken the last room.
   Match add(const Fusion& fusion, uint32_t place, CompileRecord record);

@@ -28,13 +28,22 @@ class Script(_core.Script):
 
     @functools.cached_property
     def _unnamed(self) -> "Script":
-        """A copy that is pickled by value. By name, a callee would use globals of its own."""
-        return Script(self._source, self._in_torch)
+        return _Nested(self._source, self._in_torch)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if name := _names.importable_name(self):
             return _names.resolve, (name,)
-        return Script, (self._source,), {"_in_torch": self._in_torch}  # Which may lead back here.
+        state = {"_in_torch": self._in_torch}  # Which may lead back here.
+        return type(self), (self._source,), state
 
     def __repr__(self) -> str:
         return f"<script function {getattr(self._in_torch, '__qualname__', '?')}>"
+
+
+class _Nested(Script):
+    """A script as another one's Python function sees it. It is pickled by value, since by name a
+    callee would use globals of its own."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Its caller runs in torch, which must see all that happens to a tensor."""
+        return (self._in_torch or super().__call__)(*args, **kwargs)

@@ -129,7 +129,8 @@ def _follow(thing: object, path: _Path, missing: object = None) -> Any:
 
 def _method_of(owner: object, name: str) -> ScriptMethod | None:
     found = getattr(type(owner), name, None)
-    return found if isinstance(found, ScriptMethod) else None
+    is_overridden = name in getattr(owner, "__dict__", ())
+    return found if isinstance(found, ScriptMethod) and not is_overridden else None
 
 
 def _decline(*args: Any, **kwargs: Any) -> Any:

@@ -15,14 +15,19 @@ class Operator(_core.Target):
         """Runs torch's operator, so that a script that names this one also runs in torch."""
         import torch
 
-        homes = (torch, torch.nn.functional, torch.special, torch.linalg, torch.Tensor)
+        homes = (torch.nn.functional, torch, torch.special, torch.linalg, torch.Tensor)
         found = (getattr(home, self._name, None) for home in homes)
         function = next(filter(callable, found), None)
         if function is None and self._name.endswith("_"):  # torch has no gelu_(), for one.
             return args[0].copy_(Operator(self._name[:-1])(args[0].clone(), *args[1:], **kwargs))
         if function is None:
             raise AttributeError(f"torch has no operator '{self._name}'")
-        return function(*args, **kwargs)
+
+        def for_torch(argument: Any) -> Any:
+            named = isinstance(argument, str) and vars(torch).get(argument.removeprefix("torch."))
+            return named if isinstance(named, torch.dtype) else argument
+
+        return function(*map(for_torch, args), **{k: for_torch(v) for k, v in kwargs.items()})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Operator, (self._name,)

@@ -72,7 +72,8 @@ nb::object run_script_here(jit::ScriptFunction& script, nb::handle args, nb::han
   if (arguments.has_unusual_tensor || call.needs_gradient()) return {};
   if (arguments.flavor != TensorFlavor::kNumpy) {
     // Whether an RRef's value needs a gradient shows only when it is too late.
-    if (autocast_is_on() || (script.fetches() && gradients_are_on())) return {};
+    if (autocast_is_on() || forward_gradients_are_on() || (script.fetches() && gradients_are_on()))
+      return {};
   }
   return call.run([&](List values, const Dict& keywords) {
     return script.run(std::move(values), keywords, &process_host());

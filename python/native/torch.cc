@@ -33,6 +33,8 @@ struct Torch {
   nb::object is_any_autocast_enabled = native.attr("_is_any_autocast_enabled");
   nb::object cuda_is_initialized = module.attr("cuda").attr("is_initialized");
   nb::object strided = module.attr("strided");
+  nb::object forward_ad = nb::module_::import_("torch.autograd.forward_ad");
+  nb::handle current_level = interned("_current_level");
   nb::handle layout = interned("layout");
   nb::handle requires_grad = interned("requires_grad");
   const dlpack::ExchangeTable* table = find_exchange_table(tensor_type);  // Null in older torch.
@@ -221,8 +223,11 @@ nb::object torch_view(nb::handle object, const Tensor& whole, const Tensor& view
   const ptrdiff_t bytes = static_cast<char*>(view.data()) - static_cast<char*>(whole.data());
   const nb::int_ offset(nb::cast<int64_t>(call(object.attr("storage_offset"))) +
                         bytes / static_cast<ptrdiff_t>(element_bytes(view.dtype())));
-  return call(call(object.attr("detach")).attr("as_strided"), to_list(view.sizes()),
-              to_list(view.strides()), offset);
+  // Otherwise autograd must know it for a view, in case something that needs a gradient is added to
+  // it.
+  const nb::object base =
+      is_true(object.attr("requires_grad")) ? call(object.attr("detach")) : nb::borrow(object);
+  return call(base.attr("as_strided"), to_list(view.sizes()), to_list(view.strides()), offset);
 }
 
 void increment_version(nb::handle object) {
@@ -248,6 +253,12 @@ bool gradients_are_on() {
 bool autocast_is_on() {
   const Torch* torch = find_torch();
   return torch != nullptr && is_true(call(torch->is_any_autocast_enabled));
+}
+
+bool forward_gradients_are_on() {
+  const Torch* torch = find_torch();
+  return torch != nullptr &&
+         nb::cast<int>(nb::getattr(torch->forward_ad, torch->current_level)) >= 0;
 }
 
 void reset_torch_modes() {

@@ -36,6 +36,7 @@ nb::object to_torch(const Tensor& tensor);
 
 bool gradients_are_on();
 bool autocast_is_on();
+bool forward_gradients_are_on();
 
 // Switches gradients on and autocast off for this thread.
 void reset_torch_modes();

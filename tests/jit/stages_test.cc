@@ -239,6 +239,16 @@ TEST_F(Stages, ANumberThatHasChangedIsLeftOpenFromThenOn) {
   EXPECT_EQ(f->stats().variants, 2);
 }
 
+TEST_F(Stages, ANumberThatIsBuiltInIsGuardedEvenIfTheNextSegmentIndexesWithIt) {
+  const Tensor out = tensor_of({0, 0, 0, 0}, {4, 1});
+  const auto args = [&](int k) {
+    return List{tensor_of({5, 7}), tensor_of({1}, DType::kInt64), out, k};
+  };
+  compile("(x, at, out, k): out[k] = x.index_select(0, at) * k", [&] { return args(2); });
+  f->run(args(3), {});
+  EXPECT_THAT(elements(out), ElementsAre(0, 0, 14, 21));
+}
+
 TEST_F(Stages, EachOfAThousandIndicesIsServedByTheKernel) {
   const Tensor table = tensor_of(std::vector<double>(2000), {1000, 2});
   compile("(table, at): table[at] += 1", [&] { return List{table, 0}; });

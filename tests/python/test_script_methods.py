@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 import farcall as rpc
@@ -129,6 +130,65 @@ def test_a_method_gives_eagers_gradients_with_the_globals_that_were_captured(mon
     monkeypatch.setattr(sys.modules[__name__], "GAIN", 100.0)
     net = Net()
     torch.testing.assert_close(gradients_of(net, net), gradients_of(net, net.in_eager))
+
+
+@rpc.script
+def head(b):
+    return b[:2]
+
+
+@rpc.script
+def dtype_of(x):
+    return x.dtype
+
+
+def test_gradients_flow_through_a_view_that_a_script_has_returned():
+    @rpc.script
+    def nested(w):
+        b = torch.zeros(4)
+        assert dtype_of(b) == torch.float32
+        head(b).add_(w)
+        return (b * b).sum()
+
+    w, b = torch.ones(2, requires_grad=True), torch.zeros(4)
+    head(b).add_(w)
+    for loss in (nested(w), (b * b).sum()):
+        assert torch.autograd.grad(loss, w)[0].tolist() == [2, 2]
+
+
+def test_forward_mode_tangents_are_kept():
+    with forward_ad.dual_level():
+        dual = head(forward_ad.make_dual(torch.zeros(3), torch.arange(3.0)))
+        assert forward_ad.unpack_dual(dual).tangent.tolist() == [0, 1]
+
+
+def test_operators_take_the_same_arguments_when_they_run_in_torch():
+    weight = torch.arange(6.0).view(3, 2).requires_grad_()
+    assert rpc.ops.embedding(torch.tensor([2]), weight).tolist() == [[4, 5]]
+    assert rpc.ops.to(weight, "float64").dtype == torch.float64
+
+
+def test_corners_mean_what_they_mean_in_torch_or_are_refused():
+    def corners(x, ones):
+        return x[(0, 1),], ones / ones.float().sum()
+
+    def spectral(x):
+        return torch.linalg.norm(x, 2)
+
+    def aliased(d):
+        xs = []
+        ys = d.get("k", xs)
+        xs.append(1)
+        return ys
+
+    def endless(x):
+        return list(x[0, :1].expand(2**40))
+
+    x, ones = torch.eye(2), torch.ones(70_000, dtype=torch.float16)
+    assert all(map(torch.equal, rpc.script(corners)(x, ones), corners(x, ones)))
+    for function, argument in ((spectral, x), (aliased, {}), (endless, x)):
+        with pytest.raises(rpc.ScriptError):
+            rpc.script(function)(argument)
 
 
 def test_autocast_is_heeded():

@@ -99,6 +99,7 @@ def test_a_static_function_keeps_its_newest_shapes_and_is_never_told_to_be_dynam
     assert "dynamic=True" not in machine.command("show", "a", "team")
     assert machine.run("4x4 4x4", "a") == "1"
     assert machine.sizes("a") == [4, 4]
+    assert machine.run("4x4 3x4", "a") == "2"
 
 
 def test_a_restart_compiles_nothing_whichever_length_comes_first(machine):
