@@ -72,7 +72,7 @@ class FutureState : public std::enable_shared_from_this<FutureState> {
   void drain_callbacks();
   static void run_postponed_callbacks();
 
-  const std::weak_ptr<FutureSource> source_{};
+  const std::weak_ptr<FutureSource> source_;
   const uint64_t ticket_ = 0;
   const uint32_t generation_ = fork_generation();
   std::atomic<uint32_t> status_{kPending};

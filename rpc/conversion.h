@@ -63,7 +63,7 @@ decltype(auto) from_value(const Value& value) {
 }
 
 template <class T>
-Value to_value(T value) {
+Value to_value(T value) {  // NOLINT(performance-unnecessary-value-param): some kinds are moved.
   if constexpr (std::is_convertible_v<T, Value>) {
     return value;
   } else if constexpr (kIsOptional<T>) {

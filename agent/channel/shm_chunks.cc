@@ -56,7 +56,7 @@ class ShmChunks final : public TensorChannel {
     if (sending_) segment_->await(ShmSegment::kRoom);
     ChunkHeader header{};
     return next_destination(header) == nullptr &&
-           !(sending_ && writer_.room(kChunkRoom) == kChunkRoom);
+           (!sending_ || writer_.room(kChunkRoom) != kChunkRoom);
   }
 
  private:

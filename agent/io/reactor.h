@@ -75,7 +75,7 @@ class Reactor : public std::enable_shared_from_this<Reactor> {
 
   // Of the tasks that the last poll led to.
   std::atomic<uint64_t> batch_turn_{0};
-  std::atomic<Deadline> batch_start_{};
+  std::atomic<Deadline> batch_start_;
 
   enum class Claim : uint8_t { kNone, kMade, kGranted };
   std::atomic<Claim> claim_{Claim::kNone};  // To the lead, by take_lead_back().
@@ -90,7 +90,7 @@ class Reactor : public std::enable_shared_from_this<Reactor> {
   std::vector<Active> active_;
   Tasks tasks_;
   Spinner spinner_;
-  Deadline next_event_check_{};
+  Deadline next_event_check_;
 
   std::mutex mutex_;  // Guards all below. No other lock is taken under it.
   std::vector<std::shared_ptr<Pollable>> adopted_;

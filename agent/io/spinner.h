@@ -22,9 +22,9 @@ class Spinner {
   Duration budget() const;
   bool give_way(Deadline now);
 
-  Deadline started_{};  // Of this wait, or zero between waits.
-  Deadline next_yield_{};
-  Deadline resting_until_{};
+  Deadline started_;  // Of this wait, or zero between waits.
+  Deadline next_yield_;
+  Deadline resting_until_;
   Duration rest_{};
   int fruitless_waits_ = 0;
   bool core_is_shared_ = false;

@@ -57,7 +57,7 @@ class CallingLink final : public Link, public FutureSource {
   std::atomic<int> starved_callers_{0};
 
   // Only hints, so races do no harm.
-  std::atomic<Deadline> last_sent_{};
+  std::atomic<Deadline> last_sent_;
   std::atomic<uint32_t> burst_length_{0};
 
   // These belong to the holder.

@@ -6,7 +6,7 @@
 
 #include "farcall/core/fd.h"
 
-struct sockaddr;
+struct sockaddr;  // NOLINT(readability-identifier-naming)
 
 // TCP endpoints, over IPv4 and IPv6. Every socket is non-blocking, and closed on exec. Usable from
 // any thread.

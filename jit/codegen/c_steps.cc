@@ -76,6 +76,7 @@ std::string CSteps::value(StepId id, size_t phase, int copy) const {
 std::string CSteps::offset(const Step& step, size_t phase, int copy) const {
   const size_t row_rank = routine_.kernel.sizes.size();
   std::vector<std::string> counters;
+  counters.reserve(step.place.strides.size());
   for (size_t dim = 0; dim < step.place.strides.size(); ++dim) {
     counters.push_back(dim < row_rank ? fmt::format("r{}", dim)
                                       : fmt::format("i{}", dim - row_rank));
@@ -98,6 +99,7 @@ std::string CSteps::element(const Step& step, size_t phase, int copy) const {
 std::string CSteps::statement(StepId id, size_t phase, int copy) const {
   const Step& step = *steps_[id];
   std::vector<std::string> operands;
+  operands.reserve(step.operands.size());
   for (const StepId operand : step.operands) operands.push_back(value(operand, phase, copy));
   const std::string start =
       fmt::format("const {} {} = ", value_type(step.dtype), value(id, phase, copy));

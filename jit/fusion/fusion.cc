@@ -84,6 +84,7 @@ void plan_memory(Fusion& fusion) {
 
 std::vector<BufferId> Task::buffers() const {
   std::vector<BufferId> all;
+  all.reserve(arguments.pointers.size());
   for (const Arguments::Pointer& pointer : arguments.pointers) all.push_back(pointer.buffer);
   if (!matmul) return all;
   for (const Term& term : matmul->terms) all.push_back(term.buffer);

@@ -56,6 +56,7 @@ void NumberProgram::pin(NumberId number) {
 
 std::vector<bool> NumberProgram::depending_on(const std::vector<bool>& leaves) const {
   std::vector<bool> depends;
+  depends.reserve(steps_.size());
   for (const Step& step : steps_) {
     depends.push_back(
         (step.kind == Step::Kind::kInput && leaves[step.from]) ||

@@ -38,6 +38,7 @@ class FunctionWriter {
  private:
   void open_function(const std::string& name) {
     std::vector<std::pair<std::string_view, std::string>> fields;
+    fields.reserve(kernel_.pointer_count);
     for (uint32_t i = 0; i < kernel_.pointer_count; ++i) {
       fields.emplace_back("char*", fmt::format("m{}", i));
     }

@@ -65,6 +65,7 @@ class Packer {
 
   bool try_width(const Stretch& stretch, const std::vector<StepId>& candidates, int width) {
     std::vector<Multiple> lengths;
+    lengths.reserve(stretch.lengths.size());
     for (const Parameter length : stretch.lengths) lengths.push_back({length, width});
     if (!could_hold(lengths)) return false;
     bool packed_any = false;

@@ -128,6 +128,7 @@ std::string StepWriter::value(StepId id, std::string_view lane) const {
 std::string StepWriter::offset(StepId id, bool of_group) const {
   const Kernel& kernel = routine_.kernel;
   std::vector<std::string> counters;
+  counters.reserve(kernel.sizes.size());
   for (size_t i = 0; i < kernel.sizes.size(); ++i) {
     counters.push_back(fmt::format("r{}[{}]", i, plan_.across_rows ? "u" : "0"));
   }

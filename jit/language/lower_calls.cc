@@ -107,6 +107,7 @@ Input FunctionLowering::call_operator(Offset offset, const Operator& op, bool is
   step.op = &op;
   step.keywords = std::move(arguments.keywords);
   std::vector<CallArgument> known;
+  known.reserve(step.inputs.size());
   for (size_t i = 0; i < step.inputs.size(); ++i) {
     known.push_back({step.keywords.empty() ? std::string_view() : step.keywords[i],
                      builder_.value_if_constant(step.inputs[i])});

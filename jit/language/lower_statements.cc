@@ -154,6 +154,7 @@ void FunctionLowering::assignment(const StatementSyntax& statement) {
   if (targets.empty() && value.kind == Kind::kLiteral) return;  // Such as a bare annotation.
   if (targets.size() == 1 && are_pairs(targets[0], value)) {
     std::vector<Register> held;
+    held.reserve(value.parts.size());
     for (const Expression& part : value.parts) held.push_back(copy_of(part.offset, value_of(part)));
     for (size_t i = 0; i < held.size(); ++i) assign(targets[0].parts[i], {held[i]});
     return;

@@ -51,6 +51,7 @@ Signature FunctionLowering::signature() {
 std::vector<Register> FunctionLowering::lower_outermost() {
   declare_variables();
   std::vector<Register> homes;
+  homes.reserve(function_.syntax.parameters.size());
   for (const auto& each : function_.syntax.parameters) homes.push_back(variables_[each.name].home);
   body();
   return homes;

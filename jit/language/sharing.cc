@@ -136,7 +136,8 @@ class Analysis {
       if (it.inputs[i].is_constant) continue;
       const bool is_starred = !it.keywords.empty() && it.keywords[i] == kStar;
       // A part of the first input may be a later one instead, as the default of get() is.
-      const bool is_passed_whole = sharing_of(it) == Sharing::kWhole || i > 0;
+      const bool is_passed_whole =
+          sharing_of(it) == Sharing::kWhole || (sharing_of(it) == Sharing::kPart && i > 0);
       if (is_passed_whole && !is_starred) lists.push_back(it.inputs[i].index);
       std::ranges::copy(links.lists_in(it.inputs[i].index), std::back_inserter(lists));
     }

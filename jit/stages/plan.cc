@@ -10,24 +10,25 @@ namespace farcall::detail::jit {
 namespace {
 
 // Keeps a call's small lists off the heap.
-class Arena : public std::pmr::monotonic_buffer_resource {
+class Arena {
  public:
-  Arena() : monotonic_buffer_resource(bytes_.data(), bytes_.size()) {}
+  std::pmr::memory_resource* get() { return &resource_; }
 
  private:
   alignas(std::max_align_t) std::array<char, 2048> bytes_;
+  std::pmr::monotonic_buffer_resource resource_{&bytes_, sizeof bytes_};
 };
 
 bool launch(const Task& task, const Executable& executable, std::span<const Memory> memories,
             const List& numbers) {
   const Arguments& arguments = task.arguments;
   Arena arena;
-  std::pmr::vector<void*> pointers(&arena);
+  std::pmr::vector<void*> pointers(arena.get());
   pointers.reserve(arguments.pointers.size());
   for (const auto& [buffer, offset_bytes] : arguments.pointers)
     pointers.push_back(memories[buffer].origin + offset_bytes);
   std::pmr::vector<int64_t> parameters(arguments.parameters.begin(), arguments.parameters.end(),
-                                       &arena);
+                                       arena.get());
   for (const auto& [parameter, number] : arguments.numbers)
     parameters[parameter] = number_bits(numbers[number]);
   return executable.module->run(executable.routines[task.kernel],
@@ -61,7 +62,7 @@ Plan::Plan(Segment segment, Fusion fusion, const Variants::Match& match)
 std::optional<List> Plan::run(const Executable& executable, std::span<const Value* const> leaves,
                               const List& numbers) const {
   Arena arena;
-  std::pmr::vector<Memory> memories(buffers_.size(), &arena);
+  std::pmr::vector<Memory> memories(buffers_.size(), arena.get());
   for (const BufferId id : inputs_) {
     const TensorImpl& tensor = leaves[buffers_[id].leaf]->as_tensor().impl();
     memories[id] = {tensor.storage, static_cast<char*>(tensor.data), tensor.device};

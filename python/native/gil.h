@@ -33,7 +33,7 @@ class ReleaseGil {
 };
 
 template <class F>
-auto without_gil(F body) {
+auto without_gil(F body) {  // NOLINT(performance-unnecessary-value-param)
   const ReleaseGil released;
   return body();
 }

@@ -324,9 +324,8 @@ Result cuLaunchKernel(FunctionHandle handle, unsigned blocks, unsigned grid_heig
     ++fake_driver().launches;
     if (timing_events > 0) return;
     fake_driver().device.launch(
-        {device, stream},
-        [kernel = kernel, grid = Grid{blocks, width, height, shared_bytes},
-         argument = std::vector(words, words + kernel->argument_bytes / sizeof(int64_t))] {
+        {device, stream}, [kernel = kernel, grid = Grid{blocks, width, height, shared_bytes},
+                           argument = std::vector(words, words + kernel->argument_bytes / 8)] {
           run_grid(*kernel, grid, argument.data());
         });
   });

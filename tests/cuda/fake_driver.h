@@ -16,7 +16,7 @@ struct FakeDriver {
   static constexpr size_t kMemoryBytes = size_t{1} << 40;
 
   SimulatedDevice device;  // Stream handles are this device's.
-  std::atomic<detail::cuda::Result> init_result{};
+  std::atomic<detail::cuda::Result> init_result;
   std::atomic<bool> initialized = false;
   std::array<int, SimulatedDevice::kDeviceCount> context_retains{};
   std::atomic<int> events_made = 0;

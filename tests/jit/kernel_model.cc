@@ -84,6 +84,7 @@ class Row {
   Element apply(const Formula& formula, std::vector<Element> operands) {
     Element result{formula.gives_bool ? DType::kBool : formula.dtype};
     std::vector<void*> data;
+    data.reserve(operands.size() + 1);
     for (Element& operand : operands) data.push_back(&(operand = operand.as(formula.dtype)).bits);
     data.push_back(&result.bits);
     has_faulted_ = formula.function(1, data.data()) != 0 || has_faulted_;
@@ -92,6 +93,7 @@ class Row {
 
   Element run(const Step& step, const Element* so_far) {
     std::vector<Element> operands;
+    operands.reserve(step.operands.size());
     for (const StepId id : step.operands) operands.push_back(steps_[id]);
     Element result{step.dtype};
     switch (step.kind) {

@@ -96,7 +96,7 @@ class Trial {
     if (action == 0 || handles_.empty()) return create();
     if (action == 1) return ask_for_a_handle();
     const auto chosen = handles_.begin() + static_cast<ptrdiff_t>(network_.pick(handles_.size()));
-    const Handle handle = *chosen;
+    const Handle handle = *chosen;  // NOLINT(performance-unnecessary-copy-initialization)
     const Worker& holder = network_.worker(handle.holder);
     if (network_.pick(3) != 0) handles_.erase(chosen);
     if (action < 7) {

@@ -87,7 +87,7 @@ TEST_F(ProcessTest, ScriptIsCompiledInAChildThatShutdownEnds) {
   const Script script = new_script();
   expect_stage(script, 0);
   ASSERT_TRUE(script.wait_until_compiled(kPatience));
-  expect_stage(script, 1);
+  expect_stage(script, 2);
   EXPECT_EQ(children().size(), 1);
   shutdown();
   EXPECT_TRUE(eventually([] { return children().empty(); }));
@@ -99,7 +99,7 @@ TEST_F(ProcessTest, DeadCompileWorkerIsReplaced) {
     const Script script = new_script();
     expect_stage(script, 0);
     ASSERT_TRUE(script.wait_until_compiled(kPatience));
-    expect_stage(script, 1);
+    expect_stage(script, 2);
     ASSERT_EQ(children().size(), 1);
     const pid_t child = children()[0];
     kill(child, SIGKILL);

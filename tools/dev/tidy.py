@@ -9,21 +9,18 @@ import os
 import shlex
 import subprocess
 import sys
-import sysconfig
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "farcall-clang-tidy"
-CLANG_TIDY = "clang-tidy-14"
+# It skips system headers, which makes it several times as fast as older ones.
+CLANG_TIDY = "clang-tidy-22"
 EXTRA_FLAGS = [
     "-Wno-unknown-warning-option",
     "-Wno-ignored-optimization-argument",
-    # clang 14 cannot parse a newer libstdc++, which it would pick where one is installed.
-    "-nostdinc++",
-    "-isystem/usr/include/c++/12",
-    f"-isystem/usr/include/{sysconfig.get_config_var('MULTIARCH')}/c++/12",
+    "-Wno-deprecated-declarations",  # libstdc++ 12 uses one of its own in stable_sort.
 ]
 
 

@@ -71,7 +71,7 @@ class OpenBlas {
   }
 
   void* library_ = nullptr;
-  std::tuple<Routines<float>, Routines<double>> routines_{};
+  std::tuple<Routines<float>, Routines<double>> routines_;
   int (*thread_count_)() = nullptr;
 };
 

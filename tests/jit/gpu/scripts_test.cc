@@ -54,8 +54,8 @@ Value outcome(ScriptFunction& script, const List& arguments) {
 class GpuScriptTest : public EmulatedGpuTest {
  protected:
   GpuScriptTest() {
-    set_compiler(compiler_);
-    compiler_.is_on = false;
+    set_compiler(gpu_compiler);
+    gpu_compiler.is_on = false;
   }
 
   struct Pair {
@@ -89,7 +89,7 @@ class GpuScriptTest : public EmulatedGpuTest {
   // Returns how many kernels a call launches in the end.
   int expect_all_stages(const std::string& text, const List& arguments, double tolerance = 1e-5) {
     SCOPED_TRACE(text);
-    compiler_.is_on = true;
+    gpu_compiler.is_on = true;
     const Pair pair(text, arguments, tolerance);
     EXPECT_EQ(pair.compare(), 0);
     while (pair.compare() == 0 && pair.script->stats().failed_jobs == 0 && !HasFailure()) {
@@ -102,7 +102,7 @@ class GpuScriptTest : public EmulatedGpuTest {
     return fake_driver().launches - launches;
   }
 
-  static inline GpuCompiler& compiler_ = *new GpuCompiler;
+  static inline GpuCompiler& gpu_compiler = *new GpuCompiler;
 };
 
 Tensor transposed(const Tensor& tensor) {
@@ -162,7 +162,7 @@ TEST_F(GpuScriptTest, AProductAmongKernels) {
 }
 
 TEST_F(GpuScriptTest, ABadIndexIsAnErrorAtEveryStageAndLaterCallsWork) {
-  compiler_.is_on = true;
+  gpu_compiler.is_on = true;
   const Tensor table = sample({4, 8});
   const Pair pair("(table, ids): return F.embedding(ids, table) * 2",
                   {table, tensor_of({3, 0, 3}, kInt64)}, 0);
@@ -273,7 +273,7 @@ TEST_F(GpuScriptTest, AnOperatorIsCompiledOnceForAllSizes) {
 
 TEST_F(GpuScriptTest, AnOperatorsKernelIsKeptInTheCache) {
   std::string folder = ::testing::TempDir() + "farcall-XXXXXX";
-  compiler_.folder.emplace(mkdtemp(folder.data()));
+  gpu_compiler.folder.emplace(mkdtemp(folder.data()));
   const auto script = define("(x): return torch.log1p(x)");
   const int compiles = fake_nvrtc().compiles;
   // Each device loads code for itself, so the second can have it only from the folder.
@@ -282,7 +282,7 @@ TEST_F(GpuScriptTest, AnOperatorsKernelIsKeptInTheCache) {
     EXPECT_EQ(elements(mirrored(result, Device::cpu())), (std::vector<double>{0, -kInf}));
     EXPECT_EQ(fake_nvrtc().compiles, compiles + 1);
   }
-  compiler_.folder.reset();
+  gpu_compiler.folder.reset();
   std::filesystem::remove_all(folder);
 }
 

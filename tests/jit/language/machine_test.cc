@@ -159,7 +159,8 @@ TEST(Machine, ALongScriptNeedsNoMoreRegistersThanAShortOne) {
     std::string text = "(v0):\n";
     for (int i = 0; i < blocks; ++i) {
       const std::string from = "v" + std::to_string(i);
-      text += " v" + std::to_string(i + 1) + " = (" + from + " * 2 + 1) if " + from + " else -1\n";
+      text.append(" v").append(std::to_string(i + 1)).append(" = (").append(from);
+      text.append(" * 2 + 1) if ").append(from).append(" else -1\n");
     }
     return lower(source_of(text + " return v" + std::to_string(blocks))).register_count;
   };
