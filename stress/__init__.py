@@ -1,0 +1,6 @@
+"""Trials of farcall under faults and at scale. Run them with `./dev stress`."""
+
+# The modules of this package that are trials: see trial.py.
+TRIALS = [
+    "huge_tensor",
+]
