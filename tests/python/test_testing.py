@@ -4,11 +4,13 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
 import farcall as rpc
 from farcall.testing import Group, MemberError, _group
+from support import wait_until
 
 
 class Exits:
@@ -26,6 +28,12 @@ class Exits:
 
 def start_sleeping_child():
     return subprocess.Popen(["sleep", "600"]).pid
+
+
+def start_daemon():
+    """It has neither the member's process group nor a parent."""
+    command = ["sh", "-c", "sleep 600 >/dev/null & echo $!"]
+    return int(subprocess.check_output(command, start_new_session=True))
 
 
 def block_forever():
@@ -139,10 +147,70 @@ def test_a_crash_that_the_test_did_not_see_fails_it():
 
 def test_a_member_that_will_not_stop_is_named_and_killed(monkeypatch):
     monkeypatch.setattr(_group, "_SHUTDOWN_SECONDS", 0.1)
-    with pytest.raises(MemberError, match="worker0 did not shut"), Group(1, init=False) as group:
+    explanation = "(?s)worker0 did not shut.*in <lambda>"
+    with pytest.raises(MemberError, match=explanation), Group(1, init=False) as group:
         exits = Exits(group.pid(0))
-        group.submit(0, block_forever)
+        group.submit(0, lambda: (print("begun"), block_forever()))
+        wait_until(lambda: group.output(0))
     assert exits.happen()
+
+
+def test_a_failed_block_shows_where_busy_members_were(capsys):
+    with pytest.raises(KeyError), Group(2, init=False) as group:
+        group.submit(1, lambda: (print("begun"), block_forever()))
+        wait_until(lambda: group.output(1))
+        raise KeyError
+    output = capsys.readouterr().err
+    assert "output of worker1" in output and "in <lambda>" in output
+    assert "output of worker0" not in output
+
+
+def test_killing_a_member_does_not_hide_its_crash():
+    with Group(1, init=False) as group:
+        exits = Exits(group.pid(0))
+        os.kill(group.pid(0), signal.SIGABRT)
+        assert exits.happen()
+        with pytest.raises(MemberError, match="signal 6"):
+            group.kill(0)
+
+
+def test_a_paused_member_answers_only_once_it_is_resumed():
+    with Group(2) as group:
+        group.pause(1)
+        threads = Path(f"/proc/{group.pid(1)}/task").glob("*/stat")
+        assert {path.read_text().rpartition(") ")[2][0] for path in threads} == {"T"}
+        with pytest.raises(rpc.RpcTimeout):
+            group.run(0, lambda: rpc.rpc_sync(1, abs, (-3,), timeout=0.05))
+        group.resume(1)
+        assert group.run(0, lambda: rpc.rpc_sync(1, abs, (-3,))) == 3
+        group.pause(0)  # The end of the block resumes it.
+
+
+def test_a_dead_member_cannot_be_paused_and_is_left_out_of_run_all():
+    with Group(3, init=False) as group:
+        group.pause(1)
+        group.kill(1)
+        with pytest.raises(MemberError, match="worker1 died"):
+            group.pause(1)
+        assert group.run_all(os.getpid) == [group.pid(0), group.pid(2)]
+
+
+def test_a_restarted_member_is_a_new_process_and_keeps_its_output():
+    with Group(1, init=False, env={"COLOUR": "red"}) as group:
+        group.run(0, print, "first")
+        exits = Exits(group.pid(0))
+        group.restart("worker0")
+        assert exits.happen()
+        group.run(0, lambda: print(os.environ["COLOUR"]))
+        assert group.output(0) == "first\nred\n"
+
+
+def test_a_daemon_ends_with_its_own_member_and_no_other():
+    with Group(2, init=False) as group:
+        daemons = group.run_all(start_daemon)
+        group.kill(0)
+        assert [Path(f"/proc/{pid}").exists() for pid in daemons] == [False, True]
+    assert not Path(f"/proc/{daemons[1]}").exists()
 
 
 def test_members_and_their_children_end_with_the_block():
@@ -151,22 +219,26 @@ def test_members_and_their_children_end_with_the_block():
     assert exits.happen()
 
 
-def test_nothing_outlives_a_killed_test_process():
+def test_nothing_outlives_a_killed_test_process(tmp_path):
     program = """
 import os, subprocess, sys
 from farcall.testing import Group
-with Group(2, init=False) as group:
-    children = group.run_all(lambda: subprocess.Popen(["sleep", "600"]).pid)
-    print(group.run(0, os.getppid), group.pid(0), group.pid(1), *children, flush=True)
+with Group(2) as group:
+    child = group.run(0, lambda: subprocess.Popen(["sleep", "600"]).pid)
+    daemon = group.run(1, lambda: subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
+    group.pause(1)
+    print(group.run(0, os.getppid), group.pid(0), group.pid(1), child, daemon, flush=True)
     sys.stdin.read()
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", program], **pipes) as test:
+    env = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", program], env=env, **pipes) as test:
         pids = [int(word) for word in test.stdout.readline().split()]
-        assert len(pids) == 5
+        assert len(pids) == 5 and list(tmp_path.iterdir())
         exits = Exits(*pids)
         test.kill()
     assert exits.happen()
+    assert not list(tmp_path.iterdir())
 
 
 def test_groups_share_a_fork_server_but_not_a_secret_or_an_environment():
@@ -192,3 +264,10 @@ def test_misuse_is_explained():
         pass
     with Group(1, init=False) as group, pytest.raises(LookupError, match=r"'ps'.*worker0"):
         group.run("ps", os.getpid)
+    with Group(1) as group:
+        with pytest.raises(RuntimeError, match="separate_hosts=True"):
+            group.cut_off(0)
+        with pytest.raises(RuntimeError, match="dynamic=True"):
+            group.restart(0)
+    with Group(1, init=False) as group, pytest.raises(ValueError, match="'worker0' already"):
+        group.add("worker0")

@@ -1,35 +1,28 @@
-"""A process that has made the slow imports once, and forks members on request.
-
-It is the parent of every member, and ends them all when its socket closes. The kernel closes that
-socket however the test process dies, which is why nothing is ever left behind.
-"""
+"""The test's handle on a process that has made the slow imports once, and forks members."""
 
 import atexit
-import contextlib
-import importlib
 import os
-import signal
+import shutil
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
-from typing import NoReturn
+from pathlib import Path
 
-from farcall.testing import _member_main
-
-_MAX_MESSAGE_BYTES = 64
-_FORK = 0  # Any other request is the pid of a member to end.
+from farcall.testing import _fork_server_main
+from farcall.testing._fork_server_main import MAX_MESSAGE_BYTES, Request
 
 
 class ForkServer:
-    """The test's handle on one server. Usable from any thread."""
+    """Usable from any thread. Its `folder` goes when it does."""
 
     def __init__(self, preload: tuple[str, ...]) -> None:
         self._lock = threading.Lock()  # Pairs each request with its answer.
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        program = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _serve; "
-        program += f"_serve({theirs.fileno()}, {preload!r})"
+        program = f"import sys; sys.path[:] = {sys.path!r}; "
+        program += f"from {_fork_server_main.__name__} import main; "
+        program += f"main({theirs.fileno()}, {preload!r})"
         with theirs, tempfile.TemporaryFile("w+") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-c", program],
@@ -40,18 +33,24 @@ class ForkServer:
                 start_new_session=True,  # It must outlive a signal to the test's process group.
             )
             theirs.close()
-            if not self._socket.recv(_MAX_MESSAGE_BYTES):
-                self.close()
+            if not (folder := self._socket.recv(MAX_MESSAGE_BYTES)):
+                self.disown()
+                self._process.wait()
                 output.seek(0)
                 raise ImportError(f"cannot preload {preload} for the members:\n{output.read()}")
+        self.folder = Path(os.fsdecode(folder))
 
     def fork(self, channel_fd: int, output_fd: int) -> int:
         """Starts a member, and returns its pid."""
-        return self._ask(_FORK, [channel_fd, output_fd])
+        return self._ask(Request.FORK, 0, channel_fd, output_fd)
+
+    def pause(self, pid: int) -> bool:
+        """Returns once all the member's threads have stopped. False if it is dead."""
+        return bool(self._ask(Request.PAUSE, pid))
 
     def end(self, pid: int) -> int:
-        """Kills a member, dead or alive, and its children. Returns its exit code. Call it once."""
-        return self._ask(pid, [])
+        """Kills a member, dead or alive, and all it started. Returns its exit code. Call once."""
+        return self._ask(Request.END, pid)
 
     def is_running(self) -> bool:
         return self._process.poll() is None
@@ -62,11 +61,14 @@ class ForkServer:
     def close(self) -> None:
         self.disown()
         self._process.wait()
+        shutil.rmtree(
+            self.folder, ignore_errors=True
+        )  # It is still there if the server was killed.
 
-    def _ask(self, request: int, fds: list[int]) -> int:
+    def _ask(self, request: Request, pid: int, *fds: int) -> int:
         with self._lock:
-            socket.send_fds(self._socket, [b"%d" % request], fds)
-            answer = self._socket.recv(_MAX_MESSAGE_BYTES)
+            socket.send_fds(self._socket, [b"%d %d" % (request, pid)], fds)
+            answer = self._socket.recv(MAX_MESSAGE_BYTES)
         if not answer:
             raise ConnectionError("the process that forks the members has died")
         return int(answer)
@@ -79,7 +81,9 @@ _servers_lock = threading.Lock()
 def fork_server(preload: tuple[str, ...]) -> ForkServer:
     """The server that has imported `preload`, started on first use."""
     with _servers_lock:
-        if preload not in _servers or not _servers[preload].is_running():
+        if preload in _servers and not _servers[preload].is_running():
+            _servers.pop(preload).close()
+        if preload not in _servers:
             _servers[preload] = ForkServer(preload)
         return _servers[preload]
 
@@ -96,47 +100,3 @@ def _disown_servers() -> None:
 
 
 os.register_at_fork(after_in_child=_disown_servers)
-
-
-def _serve(fd: int, preload: tuple[str, ...]) -> NoReturn:
-    control = socket.socket(fileno=fd)
-    for module in preload:
-        importlib.import_module(module)
-    members: set[int] = set()
-    try:
-        control.send(b"ready")
-        while True:
-            request, fds, _, _ = socket.recv_fds(control, _MAX_MESSAGE_BYTES, 2)
-            if not request:
-                break
-            if int(request) == _FORK:
-                answer = _fork_member(control, *fds)
-                members.add(answer)
-            else:
-                members.remove(int(request))
-                answer = _end_member(int(request))
-            control.send(b"%d" % answer)
-    finally:
-        for pid in members:
-            _end_member(pid)
-        os._exit(0)  # Finalising a large preloaded module would only keep the test waiting.
-
-
-def _fork_member(control: socket.socket, channel_fd: int, output_fd: int) -> int:
-    server_pid = os.getpid()
-    pid = os.fork()
-    if pid == 0:
-        control.close()
-        _member_main.main(server_pid, channel_fd, output_fd)
-    os.setpgid(pid, pid)  # Before the test knows the pid, so before the member can have children.
-    os.close(channel_fd)
-    os.close(output_fd)
-    return pid
-
-
-def _end_member(pid: int) -> int:
-    # A member stays a zombie until here, so its pid cannot have passed to another process.
-    os.kill(pid, signal.SIGKILL)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(pid, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 
 import farcall
 from farcall.testing._fork_server import fork_server
-from farcall.testing._member import Member, MemberError
+from farcall.testing._hosts import INTERFACE, Hosts, address_of
+from farcall.testing._member import Member, MemberError, end_busy_with_stacks
 from farcall.testing._member_main import adopt_surroundings
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ _SHUTDOWN_SECONDS = 20.0
 
 
 class Group:
-    """Real worker processes on this host, which live as long as the `with` block.
+    """Real worker processes on this machine, which live as long as the `with` block.
 
         with Group(2) as group:
             assert group.run(0, lambda: farcall.rpc_sync("worker1", abs, (-3,))) == 3
@@ -32,6 +33,9 @@ class Group:
     `options`, unless `init` is false, which leaves that to the test, with `init_method`. They are
     forked from a process that has imported the modules in `preload`, and is kept for later groups.
     They have the test's `sys.path`, working directory and environment, with `env` added.
+
+    Members of a `dynamic` group can be added, leave and be restarted. With `separate_hosts` each
+    has a network namespace of its own, and can be cut off.
 
     Leaving the block shuts the group down gracefully. It raises if that fails or takes too long,
     or if a member has crashed unnoticed. No process outlives the block, or the test process.
@@ -47,33 +51,51 @@ class Group:
         preload: Sequence[str] = (),
         init: bool = True,
         env: Mapping[str, str] | None = None,
+        *,
+        dynamic: bool = False,
+        separate_hosts: bool = False,
     ) -> None:
         if world_size < 1:
             raise ValueError(f"a group needs at least one member, but world_size is {world_size}")
         if names is not None and len(names) != world_size:
             raise ValueError(f"got {len(names)} names for {world_size} members")
-        self._names = list(names or (f"worker{rank}" for rank in range(world_size)))
+        self._first_names = list(names or (f"worker{rank}" for rank in range(world_size)))
         self._options = options
         self._preload = tuple(preload)
         self._init = init
         self._env = dict(env or {})
-        self._members: list[Member] = []
+        self._dynamic = dynamic
+        self._separate_hosts = separate_hosts
+        self._hosts: Hosts | None = None
+        self._members: dict[int, Member] = {}  # By rank, which is also the number of its host.
 
     def __enter__(self) -> Group:
+        self._server = fork_server(self._preload)
+        interface = INTERFACE if self._separate_hosts else "lo"
+        isolation = {"FARCALL_SECRET": secrets.token_hex(16), "FARCALL_SOCKET_IFNAME": interface}
+        self._surroundings = (list(sys.path), os.getcwd(), os.environ | isolation | self._env)
         with contextlib.ExitStack() as cleanup:
-            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="farcall-")))
-            self.init_method = f"file://{folder}/store"
+            folder = tempfile.TemporaryDirectory(dir=self._server.folder)
+            self._folder = Path(cleanup.enter_context(folder))
+            self.init_method = f"file://{self._folder}/store"
+            if self._separate_hosts:
+                switch = Member("switch", self._server, self._folder / "switch.log", MemberError)
+                cleanup.callback(switch.close)
+                self._hosts = Hosts(switch)
             cleanup.callback(self._close_members)
-            self._start_members(folder)
-            if self._init:
-                self._join()
+            for rank, name in enumerate(self._first_names):
+                self._start(rank, name)
+            self._join(*self._members)
             self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         with self._cleanup:
-            if error_type is None:
-                self._shut_down()
+            if error_type is not None:
+                return end_busy_with_stacks(self._members.values())
+            if self._hosts:
+                self._hosts.heal()
+            self._shut_down(self._live_members())
 
     def run(self, member: int | str, function: Callable[..., T], *args: Any) -> T:
         """Runs `function` in the main thread of the member with that rank or name.
@@ -83,60 +105,138 @@ class Group:
         return self.submit(member, function, *args).result()
 
     def run_all(self, function: Callable[..., T], *args: Any) -> list[T]:
-        """Runs `function` on every member at once. Returns the results by rank."""
-        return _gather([member.submit(function, *args) for member in self._running_members()])
+        """Runs `function` on every live member at once. Returns the results in order of rank."""
+        return _gather([member.submit(function, *args) for member in self._live_members()])
 
     def submit(self, member: int | str, function: Callable[..., T], *args: Any) -> Future[T]:
         """As `run`, without waiting. A member runs its functions one after another."""
         return self._find(member).submit(function, *args)
 
-    def kill(self, member: int | str) -> None:
-        """Sends SIGKILL to the member and its children, and returns once it is dead."""
-        self._find(member).kill()
-
     def pid(self, member: int | str) -> int:
         return self._find(member).pid
 
-    def _running_members(self) -> list[Member]:
+    def address(self, member: int | str) -> str:
+        """The IPv4 address at which the other members reach its host."""
+        rank = self._rank(member)
+        return address_of(rank) if self._hosts else "127.0.0.1"
+
+    def output(self, member: int | str) -> str:
+        """What it has written to standard output and error, before any restart too."""
+        return self._find(member).output()
+
+    def kill(self, member: int | str) -> None:
+        """Sends SIGKILL to the member and all that it started, and returns once they are dead."""
+        self._find(member).kill_unless_crashed()
+
+    def pause(self, member: int | str) -> None:
+        """Freezes the member and its process group, and returns once its threads have stopped."""
+        self._find(member).pause()
+
+    def resume(self, member: int | str) -> None:
+        self._find(member).resume()
+
+    def cut_off(self, *members: int | str) -> None:
+        """From now on these members reach only each other. Other packets vanish, both ways."""
+        self._require_hosts("cut_off").cut_off([self._rank(member) for member in members])
+
+    def heal(self) -> None:
+        """Undoes every `cut_off`."""
+        self._require_hosts("heal").heal()
+
+    def add(self, name: str | None = None) -> int:
+        """Starts one more member, and returns its rank, the next one, once it has joined."""
+        self._require_dynamic("add")
+        rank = len(self._all_members())
+        name = f"worker{rank}" if name is None else name
+        if any(member.name == name for member in self._members.values()):
+            raise ValueError(f"the group has a member {name!r} already. Use restart().")
+        self._start(rank, name)
+        self._join(rank)
+        return rank
+
+    def leave(self, member: int | str) -> None:
+        """Shuts the member down gracefully, and ends its process."""
+        self._require_dynamic("leave")
+        self._shut_down([self._find(member)])
+        self.kill(member)
+
+    def restart(self, member: int | str) -> None:
+        """Kills the member if it lives. A new process joins with its name and rank, on its host."""
+        self._require_dynamic("restart")
+        rank = self._rank(member)
+        self.kill(rank)
+        self._members[rank].close()
+        self._start(rank, self._members[rank].name)
+        self._join(rank)
+
+    def _require_hosts(self, method: str) -> Hosts:
+        self._all_members()
+        if self._hosts is None:
+            raise RuntimeError(f"{method}() needs Group(..., separate_hosts=True)")
+        return self._hosts
+
+    def _require_dynamic(self, method: str) -> None:
+        if self._init and not self._dynamic:
+            raise RuntimeError(f"{method}() needs Group(..., dynamic=True), or init=False")
+
+    def _all_members(self) -> dict[int, Member]:
         if not self._members:
             raise RuntimeError("the group is not running: use it as `with Group(...) as group:`")
         return self._members
 
-    def _find(self, wanted: int | str) -> Member:
-        for rank, member in enumerate(self._running_members()):
+    def _live_members(self) -> list[Member]:
+        return [member for member in self._all_members().values() if member.exit_code is None]
+
+    def _rank(self, wanted: int | str) -> int:
+        for rank, member in self._all_members().items():
             if wanted in (rank, member.name):
-                return member
-        raise LookupError(f"there is no member {wanted!r}: the group has {self._names}")
+                return rank
+        names = [member.name for member in self._members.values()]
+        raise LookupError(f"there is no member {wanted!r}: the group has {names}")
 
-    def _start_members(self, folder: Path) -> None:
-        server = fork_server(self._preload)
-        for rank, name in enumerate(self._names):
-            self._members.append(Member(name, server, folder / f"{rank}.log", self._explain))
-        isolation = {"FARCALL_SECRET": secrets.token_hex(16), "FARCALL_SOCKET_IFNAME": "lo"}
-        self.run_all(adopt_surroundings, sys.path, os.getcwd(), os.environ | isolation | self._env)
+    def _find(self, wanted: int | str) -> Member:
+        return self._members[self._rank(wanted)]
 
-    def _join(self) -> None:
-        shared = (len(self._members), self._options, self.init_method)
-        _gather([m.submit(_init_rpc, m.name, r, *shared) for r, m in enumerate(self._members)])
+    def _start(self, rank: int, name: str) -> None:
+        member = Member(name, self._server, self._folder / f"{rank}.log", self._explain)
+        self._members[rank] = member
+        if self._hosts:
+            self._hosts.place(member, rank)
+        member.submit(adopt_surroundings, *self._surroundings).result()
 
-    def _shut_down(self) -> None:
-        leaving = {m: m.submit(_shutdown) for m in self._members if m.exit_code is None}
+    def _join(self, *ranks: int) -> None:
+        world_size = None if self._dynamic else len(ranks)
+        joining = []
+        for rank in ranks if self._init else ():
+            member = self._members[rank]
+            settings = (member.name, rank, world_size, self._options, self.init_method)
+            joining.append(member.submit(_init_rpc, *settings))
+            if self._dynamic:
+                joining[-1].result()  # So that the order of joining is the same in every run.
+        _gather(joining)
+
+    def _shut_down(self, members: list[Member]) -> None:
+        for member in members:
+            member.resume()
+        leaving = {member: member.submit(_shutdown) for member in members}
         wait(leaving.values(), _SHUTDOWN_SECONDS)
+        late = [member for member, future in leaving.items() if not future.done()]
+        end_busy_with_stacks(late)
         for member, future in leaving.items():
-            if future.done() and not member.was_ended_on_purpose():
+            if member not in late and not member.was_ended_on_purpose():
                 future.result()
-        if late := [member.name for member, future in leaving.items() if not future.done()]:
-            raise self._explain(f"{', '.join(late)} did not shut down in {_SHUTDOWN_SECONDS:g} s")
+        if names := ", ".join(member.name for member in late):
+            raise self._explain(f"{names} did not shut down in {_SHUTDOWN_SECONDS:g} s")
 
     def _close_members(self) -> None:
         output = self._output()  # Taken first, since members complain of each other's deaths.
-        for member in self._members:
+        for member in self._members.values():
             member.close()
-        self._members = []
+        self._members = {}
         sys.stderr.write(output)  # For the test runner to show if the test fails.
 
     def _output(self) -> str:
-        outputs = ((member.name, member.output()) for member in self._members)
+        outputs = [(member.name, member.output()) for member in list(self._members.values())]
         return "".join(f"\n--- output of {name} ---\n{text}" for name, text in outputs if text)
 
     def _explain(self, what: str) -> MemberError:
@@ -150,7 +250,11 @@ def _gather(futures: list[Future[T]]) -> list[T]:
 
 
 def _init_rpc(
-    name: str, rank: int, world_size: int, options: farcall.Options | None, init_method: str
+    name: str,
+    rank: int,
+    world_size: int | None,
+    options: farcall.Options | None,
+    init_method: str,
 ) -> None:
     options = options or farcall.Options()
     options.init_method = init_method

@@ -1,10 +1,11 @@
 """The test's handle on one member."""
 
+import os
 import pickle
 import signal
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,11 +13,12 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from farcall.testing._fork_server import ForkServer
-from farcall.testing._member_main import Outcome
+from farcall.testing._member_main import LAST_WORDS_SIGNAL, Outcome
 
 T = TypeVar("T")
 
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+_LAST_WORDS_SECONDS = 2.0
 
 
 class MemberError(RuntimeError):
@@ -38,16 +40,43 @@ class Member:
         self._explain = explain
         self._lock = threading.Lock()  # Guards exit_code.
         self.exit_code: int | None = None  # Set once the test has caused or met its death.
+        self.last_function: Future[Any] | None = None
         self._channel, theirs = Pipe()
         with theirs, log.open("ab") as output:
             self.pid = server.fork(theirs.fileno(), output.fileno())
         self._messenger = ThreadPoolExecutor(1, f"farcall-{name}")
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
-        return self._messenger.submit(self._exchange, cloudpickle.dumps((function, args)))
+        if self.exit_code is not None:
+            failed: Future[T] = Future()
+            failed.set_exception(self._explain_death())
+            return failed
+        future = self._messenger.submit(self._exchange, cloudpickle.dumps((function, args)))
+        self.last_function = future
+        return future
 
     def output(self) -> str:
         return self._log.read_text(errors="replace")
+
+    def pause(self) -> None:
+        with self._lock:
+            if self.exit_code is None and self._server.pause(self.pid):
+                return
+        raise self._explain_death()
+
+    def resume(self) -> None:
+        self.send_signal(os.killpg, signal.SIGCONT)
+
+    def send_signal(self, send: Callable[[int, int], None], number: int) -> None:
+        with self._lock:
+            if self.exit_code is None:  # Otherwise the pid may be another process's.
+                send(self.pid, number)
+
+    def kill_unless_crashed(self) -> None:
+        """Raises if it had crashed, and the test has not been told."""
+        is_news = self.exit_code is None
+        if -self.kill() in _CRASHES and is_news:
+            raise self._explain_death()
 
     def kill(self) -> int:
         with self._lock:
@@ -63,18 +92,31 @@ class Member:
         self._messenger.shutdown()
         self._channel.close()
 
+    def _explain_death(self) -> MemberError:
+        return self._explain(f"{self.name} {_describe_death(self.kill())}")
+
     def _exchange(self, request: bytes) -> Any:
         try:
             self._channel.send_bytes(request)
             outcome: Outcome = self._channel.recv()
         except (EOFError, OSError):
-            raise self._explain(f"{self.name} {_describe_death(self.kill())}") from None
+            raise self._explain_death() from None
         if outcome.traceback is None and outcome.pickled is not None:
             return pickle.loads(outcome.pickled)
         explanation = self._explain(f"{self.name} raised:\n{outcome.traceback}")
         if outcome.pickled is None:
             raise explanation
         raise pickle.loads(outcome.pickled) from explanation
+
+
+def end_busy_with_stacks(members: Iterable[Member]) -> None:
+    """Has those that are still in a function add their threads' stacks to their output."""
+    busy = {m: m.last_function for m in members if m.last_function and not m.last_function.done()}
+    for member in busy:
+        member.send_signal(os.kill, LAST_WORDS_SIGNAL)
+    for member in busy:
+        member.resume()
+    wait(busy.values(), _LAST_WORDS_SECONDS)
 
 
 def _describe_death(exit_code: int) -> str:

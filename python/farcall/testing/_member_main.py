@@ -1,7 +1,6 @@
 """What runs inside a member: one function after another, as the test sends them."""
 
 import contextlib
-import ctypes
 import faulthandler
 import os
 import pickle
@@ -13,7 +12,10 @@ from typing import NamedTuple, NoReturn
 
 import cloudpickle
 
-_PR_SET_PDEATHSIG = 1
+from farcall.testing import _linux
+
+# Makes a member print the stacks of its threads, and die.
+LAST_WORDS_SIGNAL = signal.SIGRTMAX - 3
 
 
 class Outcome(NamedTuple):
@@ -25,12 +27,14 @@ class Outcome(NamedTuple):
 
 def main(server_pid: int, channel_fd: int, output_fd: int) -> NoReturn:
     try:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        _linux.signal_when_parent_dies(signal.SIGKILL)
+        _linux.adopt_orphans()
         if os.getppid() == server_pid:
             os.dup2(output_fd, sys.stdout.fileno())
             os.dup2(output_fd, sys.stderr.fileno())
             os.close(output_fd)
             faulthandler.enable()
+            faulthandler.register(LAST_WORDS_SIGNAL, chain=True)
             _serve(Connection(channel_fd))
     except BaseException:
         traceback.print_exc()
