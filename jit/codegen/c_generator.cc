@@ -17,50 +17,47 @@ constexpr int64_t kDefaultPartials = 32;  // Enough vectors to hide the latency 
 constexpr int64_t kDefaultTile = 1024;
 constexpr int64_t kMaxKeptBytes = 64 << 10;  // On the stack.
 
-// A sum of floats moves on into a double after so many additions, so its error does not grow with
-// its length.
+// A sum of floats moves on into a double after about so many additions, so its error does not grow
+// with its length.
 constexpr int64_t kTurnsInFloat = 256;
 
-class RoutineWriter {
+// With so many strides from one row to the next, their offsets no longer fit into registers.
+constexpr size_t kManyRowStrides = 5;
+
+class LoopWriter {
  public:
-  RoutineWriter(const Routine& routine, CText& text)
+  LoopWriter(const Routine& routine, SourceText& text)
       : routine_(routine), kernel_(routine.kernel), text_(text), steps_(routine, text) {}
 
-  void write(const std::string& symbol) {
-    text_.open(
-        fmt::format("int {}(void* const* pointers, const int64_t* parameters, int64_t begin, "
-                    "int64_t end, char* scratch)",
-                    symbol));
-    line("int fault = 0;");
-    for (size_t i = 0; i < kernel_.pointer_count; ++i) line("void* const m{0} = pointers[{0}];", i);
-    for (size_t i = 0; i < kernel_.parameter_count; ++i) {
-      if (!routine_.fixed[i]) line("const int64_t p{0} = parameters[{0}];", i);
-    }
-    routine_.schedule.across_rows ? write_across_rows() : write_along_rows();
-    line("return fault;");
-    text_.close();
-  }
+  void write_loops() { routine_.schedule.across_rows ? write_across_rows() : write_along_rows(); }
 
  private:
   template <class... Args>
   void line(fmt::format_string<Args...> format, Args&&... args) {
-    text_.line(fmt::format(format, std::forward<Args>(args)...));
+    text_.line(format, std::forward<Args>(args)...);
   }
   std::string text_of(Parameter parameter) const { return parameter_text(routine_, parameter); }
   std::string_view type_of(StepId id) const { return value_type(steps_.step(id).dtype); }
 
-  // Opens a loop of `counter` over the first `rank` sizes of the rows, in row-major order.
-  void open_rows(std::string_view counter, std::string_view from, std::string_view condition,
-                 size_t rank) {
-    line("int64_t rest = {};", from);
+  // A line is the rows that differ only in their last counter, and there are `width` in each.
+  void write_line_bounds() {
+    line("const int64_t width = {};", text_of(kernel_.sizes.back()));
+    line("const int64_t first_line = {};", kernel_.sizes.size() == 1 ? "0" : "begin / width");
+  }
+
+  // Opens a loop over the lines from `begin` to `end`, which keeps all counters but the last.
+  void open_lines() {
+    const size_t rank = kernel_.sizes.size() - 1;
+    line("int64_t rest = first_line;");
     for (size_t dim = rank; dim-- > 1;) {
       line("int64_t r{0} = rest % {1}; rest /= {1};", dim, text_of(kernel_.sizes[dim]));
     }
     if (rank > 0) line("int64_t r0 = rest;");
-    text_.open(fmt::format("for (int64_t {0} = {1}; {2}; ++{0})", counter, from, condition));
+    text_.open("for (int64_t line = first_line; line * width < end; ++line)");
   }
 
-  void close_rows(size_t rank) {
+  void close_lines() {
+    const size_t rank = kernel_.sizes.size() - 1;
     for (size_t dim = rank; dim-- > 1;) {
       line("if (++r{0} < {1}) continue; else r{0} = 0;", dim, text_of(kernel_.sizes[dim]));
     }
@@ -71,7 +68,7 @@ class RoutineWriter {
   // Opens all of a phase's loops but the last, and names that one's length `count`.
   void open_phase(size_t phase) {
     const std::vector<Parameter>& sizes = kernel_.phases[phase].sizes;
-    text_.open("");
+    text_.open_scope();
     for (size_t dim = 0; dim < sizes.size(); ++dim) {
       std::string size = text_of(sizes[dim]);
       if (is_split(phase, dim)) {
@@ -79,7 +76,7 @@ class RoutineWriter {
         size = fmt::format("(left < {0} ? left : {0})", size);
       }
       if (dim + 1 == sizes.size()) return line("const int64_t count = {};", size);
-      text_.open(fmt::format("for (int64_t i{0} = 0; i{0} < {1}; ++i{0})", dim, size));
+      text_.open("for (int64_t i{0} = 0; i{0} < {1}; ++i{0})", dim, size);
     }
   }
 
@@ -116,14 +113,20 @@ class RoutineWriter {
     if (steps_.can_vectorise(phase)) {
       line("#pragma omp simd{}", bits >= 32 ? fmt::format(" simdlen({})", bits / 32) : "");
     }
-    text_.open(fmt::format("for (int64_t lane = 0; lane < {}; ++lane)", count));
+    text_.open("for (int64_t lane = 0; lane < {}; ++lane)", count);
     line("const int64_t {} = {} + lane;", counter, first);
     for (int copy = 0; copy < copies; ++copy) steps_.write_varying(phase, copy);
     text_.close();
   }
 
+  // The last counter has a loop of its own, in which addresses advance without a multiplication.
   void write_along_rows() {
-    open_rows("row", "begin", "row < end", kernel_.sizes.size());
+    line("const int64_t zero = *parameters;");
+    write_line_bounds();
+    open_lines();
+    line("const int64_t from = begin > line * width ? begin - line * width : 0;");
+    line("const int64_t to = end - line * width < width ? end - line * width : width;");
+    text_.open("for (int64_t {0} = from; {0} < to; ++{0})", last_row_counter());
     for (size_t phase = 0; phase < kernel_.phases.size(); ++phase) {
       if (kernel_.phases[phase].sizes.empty()) {
         steps_.write_uniform(phase);
@@ -132,7 +135,8 @@ class RoutineWriter {
         write_phase_along(phase);
       }
     }
-    close_rows(kernel_.sizes.size());
+    text_.close();
+    close_lines();
   }
 
   // Leaves reduction n in an[0].
@@ -148,33 +152,62 @@ class RoutineWriter {
     }
   }
 
+  // GCC clears a few vectors with a string instruction, which takes as long as a short row does. So
+  // along rows the 0 comes from kZero, whose value it cannot see.
   void write_start(StepId id, std::string_view count) {
     const Step& step = steps_.step(id);
+    const bool hides_zero = step.reduction == Reduction::kSum && !routine_.schedule.across_rows;
     line("#pragma omp simd");
     line("for (int64_t lane = 0; lane < {}; ++lane) a{}[lane] = {};", count, id,
-         reduction_start(step.reduction, step.dtype));
+         hides_zero ? "zero" : reduction_start(step.reduction, step.dtype));
+  }
+
+  // Takes a phase's last loop from `at` to `stop`. The compiler unrolls a whole block, and keeps
+  // its partial results in registers, neither of which it does for a loop of unknown length.
+  void write_blocks(size_t phase, int64_t length, int64_t block, std::string_view stop) {
+    const std::string counter = fmt::format("i{}", kernel_.phases[phase].sizes.size() - 1);
+    const bool in_blocks = !steps_.reductions(phase).empty() || routine_.schedule.unroll > 1 ||
+                           (length == 0 && steps_.can_vectorise(phase));
+    if (in_blocks) {
+      text_.open("for (; at < {} - {}; at += {})", stop, block - 1, block);
+      write_lanes(phase, counter, "at", std::to_string(block));
+      text_.close();
+    }
+    if (in_blocks && length > 0 && length % block == 0) return;
+    // The hint leaves the registers to the blocks.
+    in_blocks&& length == 0 ? text_.open("if (__builtin_expect(at < {}, 0))", stop)
+                            : text_.open_scope();
+    write_lanes(phase, counter, "at", fmt::format("{} - at", stop));
+    text_.close();
+  }
+
+  // The same up to `count`, in stretches. Long sums move on into their doubles between those, so
+  // the innermost loop has nothing to count.
+  void write_stretches(size_t phase, int64_t length, int64_t block, std::span<const StepId> sums) {
+    text_.open("while (at < count)");
+    line("const int64_t stop = count - at > {0} ? at + {0} : count;", kTurnsInFloat * block);
+    line("turns{} += (uint64_t)(stop - at + {}) / {};", phase, block - 1, block);
+    write_blocks(phase, length, block, "stop");
+    line("at = stop;");
+    text_.open("if (__builtin_expect(turns{} >= {}, 0))", phase, kTurnsInFloat);
+    for (const StepId id : sums) {
+      write_fold(id, block);
+      line("d{0} += a{0}[0];", id);
+      write_start(id, std::to_string(block));
+    }
+    line("turns{} = 0;", phase);
+    text_.close();
+    text_.close();
   }
 
   void write_phase_along(size_t phase) {
     const std::vector<Parameter>& sizes = kernel_.phases[phase].sizes;
-    const std::string counter = fmt::format("i{}", sizes.size() - 1);
     const std::vector<StepId> reductions = steps_.reductions(phase);
     const int64_t length =  // Or 0, if it is not known.
         is_split(phase, sizes.size() - 1) ? 0 : routine_.fixed[sizes.back()].value_or(0);
     int64_t block = routine_.schedule.block > 0 ? routine_.schedule.block : kDefaultPartials;
     if (length > 0) block = std::min<int64_t>(block, std::bit_floor<uint64_t>(length));
     const std::vector<StepId> sums = long_sums(phase, block);
-    const auto write_turn = [&](std::string_view lanes) {
-      write_lanes(phase, counter, "at", lanes);
-      if (sums.empty()) return;
-      text_.open(fmt::format("if (++turns{} % {} == 0)", phase, kTurnsInFloat));
-      for (const StepId id : sums) {
-        write_fold(id, block);
-        line("d{0} += a{0}[0];", id);
-        write_start(id, std::to_string(block));
-      }
-      text_.close();
-    };
 
     for (const StepId id : reductions) {
       line("{} a{}[{}] __attribute__((aligned(64)));", type_of(id), id, block);
@@ -185,13 +218,8 @@ class RoutineWriter {
     open_phase(phase);
     steps_.write_uniform(phase);
     line("int64_t at = 0;");
-    const bool in_blocks = !reductions.empty() || routine_.schedule.unroll > 1;
-    if (in_blocks) {
-      text_.open(fmt::format("for (; at + {0} <= count; at += {0})", block));
-      write_turn(std::to_string(block));
-      text_.close();
-    }
-    if (!in_blocks || length == 0 || length % block != 0) write_turn("count - at");
+    sums.empty() ? write_blocks(phase, length, block, "count")
+                 : write_stretches(phase, length, block, sums);
     close_phase(phase);
     for (const StepId id : reductions) {
       write_fold(id, block);
@@ -201,10 +229,9 @@ class RoutineWriter {
     }
   }
 
-  // A line is the rows that differ only in their last counter. A tile is a stretch of that counter,
-  // which is taken through all lines before the next is begun.
+  // A tile is a stretch of the last counter, which is taken through all lines before the next is
+  // begun.
   void write_across_rows() {
-    const size_t last = kernel_.sizes.size() - 1;
     const std::vector<StepId> kept = steps_.kept_for_later();
     int64_t tile = routine_.schedule.tile;
     if (!kept.empty()) {
@@ -213,17 +240,16 @@ class RoutineWriter {
     }
     for (const StepId id : kept)
       line("{} a{}[{}] __attribute__((aligned(64)));", type_of(id), id, tile);
-    line("const int64_t width = {};", text_of(kernel_.sizes[last]));
-    line("const int64_t first_line = {};", last == 0 ? "0" : "begin / width");
+    write_line_bounds();
     line("const int in_one_line = end <= (first_line + 1) * width;");
     line("const int64_t stop = in_one_line ? end - first_line * width : width;");
     const std::string step = tile > 0 ? std::to_string(tile) : "width";
     text_.open(
-        fmt::format("for (int64_t start = in_one_line ? begin - first_line * width : 0; "
-                    "start < stop; start += {})",
-                    step));
+        "for (int64_t start = in_one_line ? begin - first_line * width : 0; "
+        "start < stop; start += {})",
+        step);
     line("const int64_t tile_end = start + {0} < stop ? start + {0} : stop;", step);
-    open_rows("line", "first_line", "line * width < end", last);
+    open_lines();
     line("const int64_t from = begin - line * width > start ? begin - line * width : start;");
     line(
         "const int64_t lanes = (end - line * width < tile_end ? end - line * width : tile_end) - "
@@ -234,7 +260,7 @@ class RoutineWriter {
                                           : write_phase_across(phase, tile);
     }
     text_.close();
-    close_rows(last);
+    close_lines();
     text_.close();
   }
 
@@ -249,11 +275,11 @@ class RoutineWriter {
     const std::string counter = fmt::format("i{}", kernel_.phases[phase].sizes.size() - 1);
     const std::vector<StepId> sums = long_sums(phase, 1);
     const auto write_turns = [&](int copies) {
-      text_.open(fmt::format("for (; {0} + {1} <= count; {0} += {1})", counter, copies));
+      text_.open("for (; {0} + {1} <= count; {0} += {1})", counter, copies);
       for (int copy = 0; copy < copies; ++copy) steps_.write_uniform(phase, copy);
       write_lanes(phase, last_row_counter(), "from", "lanes", copies);
       if (!sums.empty()) {
-        text_.open(fmt::format("if (++turns % {} == 0)", kTurnsInFloat / copies));
+        text_.open("if (++turns % {} == 0)", kTurnsInFloat / copies);
         for (const StepId id : sums) {
           line(
               "for (int64_t lane = 0; lane < lanes; ++lane) d{0}[lane] += a{0}[lane], a{0}[lane] = "
@@ -265,7 +291,7 @@ class RoutineWriter {
       text_.close();
     };
 
-    text_.open("");
+    text_.open_scope();
     for (const StepId id : steps_.reductions(phase)) write_start(id, "lanes");
     for (const StepId id : sums) {
       line("double d{0}[{1}]; for (int64_t lane = 0; lane < lanes; ++lane) d{0}[lane] = 0;", id,
@@ -285,17 +311,65 @@ class RoutineWriter {
 
   const Routine& routine_;
   const Kernel& kernel_;
-  CText& text_;
+  SourceText& text_;
   CSteps steps_;
 };
+
+// Each stride of the rows' last counter that is not built in.
+std::vector<Parameter*> open_row_strides(Routine& routine) {
+  std::vector<Parameter*> strides;
+  for (Phase& phase : routine.kernel.phases) {
+    for (Step& step : phase.steps) {
+      if (!step.has_place() || phase.sizes.empty()) continue;
+      Parameter& stride = step.place.strides[routine.kernel.sizes.size() - 1];
+      if (!routine.fixed[stride]) strides.push_back(&stride);
+    }
+  }
+  return strides;
+}
+
+// Tensors of one shape mostly have equal strides, which the compiler cannot know of open ones. On
+// short rows, keeping an offset for each is much of the work, so that case gets loops of its own.
+void write_loops(const Routine& routine, SourceText& text) {
+  Routine even = routine;
+  const std::vector<Parameter*> strides = open_row_strides(even);
+  if (routine.schedule.across_rows || strides.size() < kManyRowStrides)
+    return LoopWriter(routine, text).write_loops();
+  std::string are_equal;
+  for (Parameter* stride : std::span(strides).subspan(1)) {
+    are_equal += fmt::format("{}p{} == p{}", are_equal.empty() ? "" : " && ", *stride, *strides[0]);
+    *stride = *strides[0];
+  }
+  text.open("if ({})", are_equal);
+  LoopWriter(even, text).write_loops();
+  text.close();
+  text.open("else");
+  LoopWriter(routine, text).write_loops();
+  text.close();
+}
+
+void write_function(const Routine& routine, const std::string& symbol, SourceText& text) {
+  text.open(
+      "int {}(void* const* pointers, const int64_t* parameters, int64_t begin, int64_t end, "
+      "char* scratch)",
+      symbol);
+  text.line("int fault = 0;");
+  for (size_t i = 0; i < routine.kernel.pointer_count; ++i)
+    text.line("void* const m{0} = pointers[{0}];", i);
+  for (size_t i = 0; i < routine.kernel.parameter_count; ++i) {
+    if (!routine.fixed[i]) text.line("const int64_t p{0} = parameters[{0}];", i);
+  }
+  write_loops(routine, text);
+  text.line("return fault;");
+  text.close();
+}
 
 }  // namespace
 
 std::string generate_c(std::span<const Routine> routines) {
-  CText text;
-  text.line(prelude());
-  for (size_t i = 0; i < routines.size(); ++i)
-    RoutineWriter(routines[i], text).write(routine_symbol(i));
+  SourceText text;
+  text.line("{}", prelude());
+  for (size_t i = 0; i < routines.size(); ++i) write_function(routines[i], routine_symbol(i), text);
   return text.take();
 }
 

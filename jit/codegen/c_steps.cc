@@ -8,19 +8,7 @@ namespace farcall::detail::jit {
 
 using Kind = Step::Kind;
 
-void CText::line(std::string_view text) { text_.append(2 * depth_, ' ').append(text).append("\n"); }
-
-void CText::open(std::string_view head) {
-  line(head.empty() ? "{" : std::string(head) + " {");
-  ++depth_;
-}
-
-void CText::close() {
-  --depth_;
-  line("}");
-}
-
-CSteps::CSteps(const Routine& routine, CText& text) : routine_(routine), text_(text) {
+CSteps::CSteps(const Routine& routine, SourceText& text) : routine_(routine), text_(text) {
   const bool across = routine.schedule.across_rows;
   for (const Phase& phase : routine.kernel.phases) {
     const StepId start = phase_starts_.emplace_back(steps_.size());
@@ -122,9 +110,8 @@ std::string CSteps::statement(StepId id, size_t phase, int copy) const {
 void CSteps::write(size_t phase, bool varying, int copy) {
   for (StepId id = phase_starts_[phase]; id < phase_starts_[phase + 1]; ++id) {
     if (varies_[id] != varying) continue;
-    text_.line(statement(id, phase, copy));
-    if (is_kept(id) && step(id).kind != Kind::kReduce)
-      text_.line(fmt::format("a{0}[lane] = v{0};", id));
+    text_.line("{}", statement(id, phase, copy));
+    if (is_kept(id) && step(id).kind != Kind::kReduce) text_.line("a{0}[lane] = v{0};", id);
   }
 }
 

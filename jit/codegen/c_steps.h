@@ -3,22 +3,10 @@
 #include <string>
 #include <vector>
 
+#include "farcall/jit/codegen/source_text.h"
 #include "farcall/jit/fusion/kernel.h"
 
 namespace farcall::detail::jit {
-
-// Lines of C, indented by their braces.
-class CText {
- public:
-  void line(std::string_view text);
-  void open(std::string_view head);
-  void close();
-  std::string take() { return std::move(text_); }
-
- private:
-  std::string text_;
-  size_t depth_ = 0;
-};
 
 // Writes the steps of a routine, inside loops that the caller writes. The counters are r0, r1 and
 // so on for rows, and i0, i1 and so on within a phase. One of the loops is vectorised, and `lane`
@@ -26,7 +14,7 @@ class CText {
 // phases.
 class CSteps {
  public:
-  CSteps(const Routine& routine, CText& text);
+  CSteps(const Routine& routine, SourceText& text);
 
   const Step& step(StepId id) const { return *steps_[id]; }
   std::vector<StepId> reductions(size_t phase) const;
@@ -49,7 +37,7 @@ class CSteps {
   void write(size_t phase, bool varying, int copy);
 
   const Routine& routine_;
-  CText& text_;
+  SourceText& text_;
   std::vector<const Step*> steps_;
   std::vector<StepId> phase_starts_;  // With the end of the last.
   std::vector<bool> varies_;

@@ -1,40 +1,12 @@
 #pragma once
 
-#include <fmt/core.h>
-
 #include <string>
 #include <vector>
 
+#include "farcall/jit/codegen/source_text.h"
 #include "farcall/jit/gpu/thread_plan.h"
 
 namespace farcall::detail::jit::gpu {
-
-// Lines of code, indented by their braces.
-class SourceText {
- public:
-  template <class... Arguments>
-  void line(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
-    text_.append(2 * depth_, ' ');
-    text_ += fmt::format(format, std::forward<Arguments>(arguments)...) + "\n";
-  }
-
-  template <class... Arguments>
-  void open(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
-    line("{} {{", fmt::format(format, std::forward<Arguments>(arguments)...));
-    ++depth_;
-  }
-
-  void close(std::string_view ending = "") {
-    --depth_;
-    line("}}{}", ending);
-  }
-
-  std::string take() { return std::move(text_); }
-
- private:
-  std::string text_;
-  size_t depth_ = 0;
-};
 
 // Writes a routine's steps, in order, into the loops that the generator has opened. Step n is the
 // array an[u][w], over a thread's batch, and is done for all of that before the next step begins:

@@ -274,6 +274,27 @@ def test_kernels_for_open_sizes_are_right_at_0_and_1_and_when_broadcasting(dynam
     assert [check(*shapes) for shapes in unusual] == [2, 2, 2, 2, 0]
 
 
+def test_one_kernel_serves_rows_whose_strides_are_equal_and_those_whose_are_not():
+    @rpc.script(dynamic=True)
+    def blend(a, b, c, d):
+        z = a * b + c * d
+        return z - z.sum(-1, keepdim=True) + a
+
+    def check(length, *gaps):
+        rows = (numpy.arange(9 * (length + gap), dtype="float32").reshape(9, -1) for gap in gaps)
+        a, b, c, d = (((each + i) % 5)[:, :length] for i, each in enumerate(rows))
+        z = a * b + c * d
+        assert blend(a, b, c, d).tolist() == (z - z.sum(-1, keepdims=True) + a).tolist()
+        return blend.stats()["stage"]
+
+    check(40, 0, 0, 0, 0)
+    assert blend.wait_until_compiled(timeout=120)
+    # The long ones end at, just past, and far past the first stretch of a sum.
+    for length in (5, 32, 77, 8192, 8193, 40_001):
+        for gaps in [(0, 0, 0, 0), (3, 0, 0, 0), (0, 0, 0, 1), (1, 2, 3, 4)]:
+            assert check(length, *gaps) == 2
+
+
 def test_a_static_function_warns_once_after_eight_shapes_and_goes_on(machine):
     assert machine.run(" ".join(f"2x{n}" for n in range(2, 14)), dynamic=False) == "8"
     assert machine.last.stderr.count("has been compiled 8 times") == 1
