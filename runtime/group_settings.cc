@@ -3,9 +3,7 @@
 #include <fmt/core.h>
 #include <sched.h>
 
-#include <charconv>
-
-#include "farcall/core/environment.h"
+#include "farcall/agent/rendezvous/launcher.h"
 
 namespace farcall::detail {
 namespace {
@@ -22,23 +20,6 @@ int usable_cores() {
 
 [[noreturn]] void refuse(const std::string& text) {
   throw Error(ErrorKind::kInvalidArgument, text);
-}
-
-int given_or_from(std::optional<int> given, const char* argument, const char* variable) {
-  if (given) return *given;
-  const std::string text = environment_variable(variable);
-  if (text.empty()) {
-    refuse(
-        fmt::format("init_rpc() was given no {0}, and {1} is not set. Pass {0}, or start the "
-                    "program with torchrun.",
-                    argument, variable));
-  }
-  int number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || *end != '\0') {
-    refuse(fmt::format("{} is '{}'. Set it to a whole number.", variable, text));
-  }
-  return number;
 }
 
 void check_device_map(const std::string& peer, const DeviceMap& map) {
@@ -75,8 +56,8 @@ GroupSettings group_settings(const std::string& name, const Options& options) {
   }
   for (const auto& [peer, map] : options.device_maps) check_device_map(peer, map);
   return {.name = name,
-          .rank = given_or_from(options.rank, "rank", "RANK"),
-          .world_size = given_or_from(options.world_size, "world_size", "WORLD_SIZE"),
+          .rank = options.rank ? *options.rank : required_rank(),
+          .world_size = options.world_size ? *options.world_size : required_world_size(),
           .init_method = options.init_method,
           .join_timeout = options.rpc_timeout,
           .max_running_handlers = options.num_worker_threads,

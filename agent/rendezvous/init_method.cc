@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "farcall/agent/rendezvous/launcher.h"
 #include "farcall/core/environment.h"
 #include "farcall/core/error.h"
 
@@ -22,22 +23,28 @@ std::string without_brackets(const std::string& host) {
   return host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
 }
 
-std::string required_variable(const char* name) {
-  std::string value = environment_variable(name);
-  if (!value.empty()) return value;
+[[noreturn]] void throw_not_set(const char* variable) {
   throw Error(ErrorKind::kInvalidArgument,
-              fmt::format("the init method env:// needs {}, which is not set. Start with torchrun, "
-                          "set MASTER_ADDR and MASTER_PORT to rank 0's host and a free port there, "
-                          "or use the init method tcp://HOST:PORT.",
-                          name));
+              fmt::format("the init method env:// needs {}, which is not set. Start with torchrun "
+                          "or srun, set MASTER_ADDR and MASTER_PORT to rank 0's host and a free "
+                          "port there (with -x, for mpirun), or use the init method "
+                          "tcp://HOST:PORT.",
+                          variable));
 }
 
-StoreLocation from_environment() {
-  const std::string host = without_brackets(required_variable("MASTER_ADDR"));
-  const std::string port = required_variable("MASTER_PORT");
-  if (parse_port(port) != 0) return {.host = host, .port = parse_port(port)};
+std::string master_host() {
+  std::string host = without_brackets(environment_variable("MASTER_ADDR"));
+  if (host.empty()) host = slurm_master_host();
+  if (host.empty()) throw_not_set("MASTER_ADDR");
+  return host;
+}
+
+uint16_t master_port() {
+  const std::string text = environment_variable("MASTER_PORT");
+  if (const uint16_t port = text.empty() ? slurm_master_port() : parse_port(text)) return port;
+  if (text.empty()) throw_not_set("MASTER_PORT");
   throw Error(ErrorKind::kInvalidArgument,
-              fmt::format("MASTER_PORT is '{}'. Set it to a number from 1 to 65535.", port));
+              fmt::format("MASTER_PORT is '{}'. Set it to a number from 1 to 65535.", text));
 }
 
 }  // namespace
@@ -46,7 +53,7 @@ StoreLocation parse_init_method(const std::string& init_method) {
   const std::string url = init_method.substr(0, init_method.find('?'));
   const std::string rest = url.substr(std::min(url.find("://"), url.size()));
   const std::string place = rest.empty() ? "" : rest.substr(3);
-  if (url == "env://") return from_environment();
+  if (url == "env://") return {.host = master_host(), .port = master_port()};
   if (url.starts_with("file://") && !place.empty()) return {.path = place};
   if (url.starts_with("tcp://")) {
     const std::string authority = place.substr(0, place.find('/'));

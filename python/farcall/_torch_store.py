@@ -5,7 +5,6 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from urllib.parse import urlsplit
 
 from farcall import _core
 
@@ -30,12 +29,12 @@ def release() -> None:
 
 def _start(init_method: str, rank: int | None) -> bool:
     store_class = getattr(sys.modules.get("torch.distributed"), "TCPStore", None)
-    is_first = os.environ.get("RANK") == "0" if rank is None else rank == 0
+    is_first = (_core.launched_rank() if rank is None else rank) == 0
     if not store_class or not is_first or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return False
     # The runtime explains a bad or busy port, and serves a store itself if torch cannot.
-    with contextlib.suppress(ValueError, OverflowError, OSError, RuntimeError):
-        if port := _port_of(init_method):
+    with contextlib.suppress(OSError, RuntimeError):
+        if port := _core.store_port(init_method):
             socket.create_server(("", port)).close()
             _stores.append(
                 store_class(
@@ -44,13 +43,6 @@ def _start(init_method: str, rank: int | None) -> bool:
             )
             return True
     return False
-
-
-def _port_of(init_method: str) -> int | None:
-    url = urlsplit(init_method)
-    if url.scheme == "env":
-        return int(os.environ.get("MASTER_PORT", ""))
-    return url.port if url.scheme == "tcp" else None
 
 
 def _abandon_in_child() -> None:

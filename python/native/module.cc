@@ -1,3 +1,8 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include "farcall/agent/rendezvous/init_method.h"
+#include "farcall/agent/rendezvous/launcher.h"
 #include "farcall/core/blocking.h"
 #include "farcall/python/bindings.h"
 #include "farcall/python/errors.h"
@@ -29,5 +34,9 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param): nano
   bind_stored(module);
   module.def("torch_is_imported", torch_is_imported);
   module.def("torch_uses_cuda", torch_uses_cuda);
+  module.def("launched_rank", farcall::detail::launched_rank);
+  module.def("store_port", [](const std::string& init_method) {
+    return farcall::detail::parse_init_method(init_method).port;
+  });
   module.def("leak", [](nb::handle object) { object.inc_ref(); });
 }

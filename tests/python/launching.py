@@ -13,6 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = Path(os.environ.get("FARCALL_BUILD_DIR", ROOT / "build/dev")) / "bin"
 LOOPBACK = {"FARCALL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+RING = Path(__file__).with_name("ring.py")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
