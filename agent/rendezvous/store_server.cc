@@ -6,6 +6,7 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <latch>
@@ -78,6 +79,10 @@ class StoreServer::Loop {
     }
     const int on = 1;
     setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    const auto is_silent = [](const Client& client) { return !client.conversation.validated; };
+    if (std::ranges::count_if(clients_, is_silent) >= kMaxSilentStoreClients) {
+      clients_.erase(std::ranges::find_if(clients_, is_silent));
+    }
     clients_.push_back({std::move(socket), {}});
   }
 

@@ -6,6 +6,9 @@
 
 namespace farcall::detail {
 
+// Connections that have yet to greet. One more drops the oldest, and a worker would then try again.
+inline constexpr int kMaxSilentStoreClients = 256;
+
 // Serves TCP store clients, torch's included, on a thread of its own. A client that breaks the
 // protocol loses its connection, and no other is disturbed.
 class StoreServer {

@@ -119,10 +119,13 @@ void StoreTable::answer(Request& request, StoreConversation& client) {
 }
 
 void StoreTable::set(const std::string& key, const std::string& value) {
-  const size_t bytes = key.size() + value.size() + kEntryOverheadBytes;
-  if (bytes > kMaxTableBytes - bytes_written_) throw Refused();
-  bytes_written_ += bytes;
-  values_[key] = value;
+  const auto old = values_.find(key);
+  const size_t bytes = old != values_.end()
+                           ? bytes_held_ - old->second.size() + value.size()
+                           : bytes_held_ + key.size() + value.size() + kEntryOverheadBytes;
+  if (bytes > kMaxTableBytes) throw Refused();
+  bytes_held_ = bytes;
+  std::string(value).swap(values_[key]);  // Assigning would keep the memory of a longer value.
 }
 
 int64_t StoreTable::add(const std::string& key, int64_t amount) {

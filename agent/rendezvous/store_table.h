@@ -33,7 +33,7 @@ class StoreTable {
   int64_t add(const std::string& key, int64_t amount);
 
   std::unordered_map<std::string, std::string> values_;
-  size_t bytes_written_ = 0;
+  size_t bytes_held_ = 0;
 };
 
 }  // namespace farcall::detail

@@ -38,10 +38,11 @@ NotAStore::NotAStore(const Address& address)
                         "MASTER_PORT or the init method.",
                         to_string(address))) {}
 
-TcpStore::TcpStore(Address address, Deadline greeting_deadline, Deadline deadline)
-    : address_(std::move(address)),
-      deadline_(greeting_deadline),
-      socket_(connect_or_lose(address_)) {
+TcpStore::TcpStore(Fd socket, Address address, Deadline deadline)
+    : address_(std::move(address)), deadline_(deadline), socket_(std::move(socket)) {}
+
+TcpStore::TcpStore(const Address& address, Deadline greeting_deadline, Deadline deadline)
+    : TcpStore(connect_or_lose(address), address, greeting_deadline) {
   if (!await(POLLOUT, std::min(deadline_, Clock::now() + kConnectTime))) throw_lost("no answer");
   // With no listener yet, the kernel may give this end that very port, and connect it to itself.
   if (local_address(socket_) == address_) throw_lost("nothing listens there");
@@ -63,8 +64,12 @@ std::optional<std::string> TcpStore::get(const std::string& key, Deadline deadli
   send(store_message(StoreQuery::kWait, uint64_t{1}, key));
   const bool answered = await(POLLIN, deadline);
   if (!answered) send(store_message(StoreQuery::kCancelWait));
-  if (receive_number<WaitReply>() != WaitReply::kReady) return std::nullopt;
-  if (!answered) receive_number<WaitReply>();  // The cancelling came late, and is answered too.
+  if (!receive_readiness()) {
+    if (answered) throw NotAStore(address_);
+    return std::nullopt;
+  }
+  // A cancelling that came late is answered too.
+  if (!answered && receive_readiness()) throw NotAStore(address_);
   send(store_message(StoreQuery::kGet, key));
   return receive_string();
 }
@@ -122,6 +127,12 @@ Number TcpStore::receive_number() {
   Number number{};
   receive(&number, sizeof number);
   return number;
+}
+
+bool TcpStore::receive_readiness() {
+  const auto reply = receive_number<WaitReply>();
+  if (reply > WaitReply::kCancelled) throw NotAStore(address_);
+  return reply == WaitReply::kReady;
 }
 
 std::string TcpStore::receive_string() {

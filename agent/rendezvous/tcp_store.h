@@ -17,7 +17,10 @@ class TcpStore final : public Store {
  public:
   // Tries once, until `greeting_deadline`; throws NotAStore on a wrong answer. Later requests may
   // go unanswered until a little after `deadline`.
-  TcpStore(Address address, Deadline greeting_deadline, Deadline deadline);
+  TcpStore(const Address& address, Deadline greeting_deadline, Deadline deadline);
+
+  // Takes over a non-blocking connection, and sends no greeting.
+  TcpStore(Fd socket, Address address, Deadline deadline);
 
   std::string set_if_absent(const std::string& key, const std::string& value) override;
   std::optional<std::string> get(const std::string& key, Deadline deadline) override;
@@ -37,6 +40,7 @@ class TcpStore final : public Store {
   template <class Number>
   Number receive_number();
   std::string receive_string();
+  bool receive_readiness();
 
   Address address_;
   Deadline deadline_;

@@ -9,6 +9,7 @@
 #include "farcall/agent/rendezvous/file_store.h"
 #include "farcall/agent/rendezvous/store_protocol.h"
 #include "farcall/agent/rendezvous/store_server.h"
+#include "farcall/agent/rendezvous/store_table.h"
 #include "farcall/agent/rendezvous/tcp_store.h"
 #include "tests/rendezvous/surroundings.h"
 #include "tests/rendezvous/torch_process.h"
@@ -59,6 +60,44 @@ TEST_F(StoreServerTest, AStrangersBytesCostOnlyThatConnection) {
     ASSERT_TRUE(await(stranger, POLLIN));
     EXPECT_LE(recv(stranger.get(), &byte, 1, 0), 0);
     EXPECT_EQ(store.set_if_absent("key", "value"), "value");
+  }
+}
+
+TEST_F(StoreServerTest, SilentConnectionsCannotUseUpTheDescriptors) {
+  TcpStore store = connect();
+  std::vector<Fd> silent(kMaxSilentStoreClients + 1);
+  for (Fd& each : silent) each = send_raw("");
+  char byte = 0;
+  ASSERT_TRUE(await(silent[0], POLLIN));
+  EXPECT_EQ(recv(silent[0].get(), &byte, 1, 0), 0);
+  EXPECT_EQ(store.set_if_absent("key", "value"), "value");
+  EXPECT_EQ(connect().get("key", kNever), "value");
+}
+
+TEST(StoreTableTest, TheLimitIsOnWhatIsHeldAndNotOnWhatWasWritten) {
+  const auto accepted_writes = [](int keys) {
+    StoreTable table;
+    StoreConversation client{.validated = true};
+    int count = 0;
+    for (; count < 2000; ++count) {
+      client.input =
+          store_message(StoreQuery::kSet, std::to_string(count % keys), std::string(60'000, 'x'));
+      if (!table.serve(client)) break;
+    }
+    return count;
+  };
+  EXPECT_EQ(accepted_writes(10), 2000);
+  EXPECT_EQ(accepted_writes(2000), 1116);  // 64 MiB.
+}
+
+TEST(TcpStoreTest, NonsenseInAnswerToAWaitIsNotTakenForATimeOut) {
+  for (const char answer : {static_cast<char>(WaitReply::kCancelled), 'H'}) {
+    std::array<int, 2> ends{};
+    ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
+    const Fd server(ends[0]);
+    TcpStore store(Fd(ends[1]), {}, kNever);
+    send(server.get(), &answer, 1, 0);
+    EXPECT_THROW(store.get("key", kNever), NotAStore);
   }
 }
 
