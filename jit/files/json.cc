@@ -84,10 +84,12 @@ Value document(std::string_view format, int64_t version, Dict fields) {
 Value read_document(std::string_view text, std::string_view format, int64_t newest) {
   const Json json = Json::parse(text, nullptr, false);
   if (json.is_discarded()) reject("it is cut short, or is not JSON");
-  if (!json.is_object() || json.value("format", Json()) != format) {
+  // Nothing is copied before from_json() has bounded the nesting, since a copy recurses.
+  if (!json.is_object() || !json.contains("format") || json["format"] != format) {
     reject(fmt::format("it is not a {}", format));
   }
-  const Json version = json.value("version", Json());
+  const Json none;
+  const Json& version = json.contains("version") ? json["version"] : none;
   if (!version.is_number_unsigned() || version == 0) reject("it has no version");
   if (version > newest) {
     reject(fmt::format("it has version {}, but this farcall reads up to {}. Upgrade farcall.",

@@ -15,4 +15,4 @@ target_link_libraries(farcall_ops PUBLIC farcall_core farcall::fmt)
 
 # The loops over elements are vectorised, and must round and wrap as generated kernels do.
 set_property(SOURCE ${loops} cpu/matmul.cc APPEND PROPERTY COMPILE_OPTIONS
-  -O3 -ffp-contract=off -fwrapv -fno-math-errno -fno-trapping-math)
+  $<$<NOT:$<BOOL:${FARCALL_SANITIZE}>>:-O3> -ffp-contract=off -fwrapv -fno-math-errno -fno-trapping-math)
