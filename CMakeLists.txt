@@ -3,6 +3,7 @@ project(farcall VERSION 0.1.0 LANGUAGES CXX)
 
 option(FARCALL_PYTHON "Build the Python module" OFF)
 option(FARCALL_DEVELOPER "Build tests, benchmarks, examples and the demo" OFF)
+set(FARCALL_SANITIZE "" CACHE STRING "With Clang: address (with undefined behaviour and fuzzers), or thread")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -32,6 +33,10 @@ if(FARCALL_DEVELOPER AND CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPIL
   add_compile_options(-Werror)
 endif()
 
+if(FARCALL_SANITIZE)
+  include(tools/dev/sanitize.cmake)
+endif()
+
 # Each folder is one part: an object library whose headers are included as <farcall/FOLDER/...>.
 function(farcall_add_part name)
   cmake_parse_arguments(PART "" "" "SOURCES;USES" ${ARGN})
@@ -50,7 +55,10 @@ add_library(farcall SHARED)
 target_link_libraries(farcall PRIVATE farcall_core farcall_cuda farcall_ops farcall_language
                                       farcall_jit farcall_rpc farcall_agent
                                       farcall_rendezvous farcall_runtime)
-target_link_options(farcall PRIVATE LINKER:-Bsymbolic-functions LINKER:--no-undefined)
+target_link_options(farcall PRIVATE LINKER:-Bsymbolic-functions)
+if(NOT FARCALL_SANITIZE) # A sanitizer's runtime is in the program.
+  target_link_options(farcall PRIVATE LINKER:--no-undefined)
+endif()
 target_include_directories(farcall INTERFACE ${PROJECT_BINARY_DIR}/include)
 target_compile_features(farcall INTERFACE cxx_std_20)
 

@@ -1,0 +1,127 @@
+// What a link reads from its wire.
+
+#include <algorithm>
+
+#include "farcall/agent/link/frame_reader.h"
+#include "farcall/agent/link/frame_writer.h"
+#include "farcall/agent/link/packing.h"
+#include "farcall/core/layout.h"
+#include "tests/fuzz/target.h"
+
+namespace farcall::fuzz {
+namespace {
+
+using namespace detail;
+
+// Reads back what was written to it, at most `step` bytes at a time.
+struct Tape final : Wire {
+  size_t write(std::span<const iovec> pieces) override {
+    bytes.append(static_cast<char*>(pieces[0].iov_base), pieces[0].iov_len);
+    return pieces[0].iov_len;
+  }
+  size_t read(std::span<char> into) override {
+    const size_t count = bytes.copy(into.data(), std::min(step, into.size()), taken);
+    taken += count;
+    return count;
+  }
+  Traits traits() const override { return {}; }
+  bool ended() const override { return false; }
+  std::optional<Signal> request_signal(bool /*wants_room*/) override { return {}; }
+  void acknowledge_signal() override {}
+  void hang_up() override {}
+
+  std::string bytes;
+  size_t step = SIZE_MAX;
+  size_t taken = 0;
+};
+
+std::string written(const std::vector<Parcel>& parcels, size_t inline_bytes = SIZE_MAX) {
+  Tape tape;
+  FrameWriter writer;
+  std::vector<Tensor> spent;
+  for (const Parcel& parcel : parcels) writer.add(parcel, inline_bytes);
+  while (writer.queued_bytes() != 0) writer.flush(tape, spent);
+  return tape.bytes;
+}
+
+void require_inside_its_memory(const Tensor& tensor) {
+  if (checked_bytes(tensor.sizes(), tensor.dtype()) == 0) return;
+  int64_t last = 0;
+  for (size_t dim = 0; dim < tensor.rank(); ++dim) {
+    require(tensor.sizes()[dim] == 1 || tensor.strides()[dim] > 0, "a tensor starts at its start");
+    last += (tensor.sizes()[dim] - 1) * tensor.strides()[dim];
+  }
+  require(last == tensor.numel() - 1, "a tensor ends where its memory does");
+}
+
+struct Reading {
+  std::vector<Parcel> whole;  // Those that wait for no channel, without their times.
+  bool is_refused = false;
+};
+
+Reading read(std::string_view bytes, size_t step) {
+  Tape tape;
+  tape.bytes = bytes;
+  tape.step = step;
+  FrameReader reader;
+  Reading reading;
+  try {
+    do {
+      reader.begin_turn();
+      while (std::optional<FrameReader::Frame> frame = reader.next(tape)) {
+        Parcel& parcel = frame->parcel;
+        std::ranges::for_each(parcel.message.tensors, require_inside_its_memory);
+        parcel.deadline = kNever;
+        if (parcel.type == ParcelType::kPong || !frame->by_channel.empty()) continue;
+        reading.whole.push_back(std::move(parcel));
+      }
+    } while (reader.read_this_turn());
+  } catch (const Error&) {
+    reading.is_refused = true;
+  }
+  return reading;
+}
+
+bool feed(std::string_view bytes) {
+  Reading reading = read(bytes, SIZE_MAX);
+  const std::string again = written(reading.whole);
+  const Reading cut = read(bytes, 1 + bytes.size() % 61);
+  require(cut.is_refused == reading.is_refused && written(cut.whole) == again,
+          "cutting frames changes nothing");
+  require(written(read(again, SIZE_MAX).whole) == again, "frames survive being written again");
+  for (Parcel& parcel : reading.whole) {
+    parcel.placements.clear();  // Unpacking would look for a GPU.
+    unless_refused([&] {
+      unpack(parcel, Device::cpu());
+      return parcel.type == ParcelType::kRequest ? Value(decode_request(parcel.message).args)
+                                                 : decode_result(parcel.message);
+    });
+  }
+  return !reading.is_refused;
+}
+
+std::vector<std::string> seeds() {
+  const Tensor row = Tensor::of<int32_t>({1, 2, 3, 4, 5, 6});
+  const Tensor turned = Tensor::wrap(row.data(), {2, 1, 3}, {1, 9, 2}, DType::kInt32);
+  const List args{row, turned, Tensor::empty({0, 3}, DType::kFloat64), Tensor::of<float>({1}, {})};
+  const Parcel request{.type = ParcelType::kRequest,
+                       .id = 1,
+                       .deadline = Clock::now() + std::chrono::minutes(1),
+                       .message = encode_request(op("add"), args, {})};
+  const Parcel on_devices{.type = ParcelType::kResult,
+                          .message = encode_result(args),
+                          .placements = {0, kOnHost, kOnCurrentDevice, 1}};
+  const Parcel long_body{.type = ParcelType::kResult,
+                         .body_is_last_tensor = true,
+                         .message = {"", {Tensor::of<uint8_t>({0x91, 0x01})}}};
+  const Parcel error{.type = ParcelType::kError,
+                     .message = encode_error({ErrorKind::kFailed, "failed"})};
+  return {written({request}), written({request}, 8), written({on_devices}), written({long_body}),
+          written({{ParcelType::kPing}, {ParcelType::kPong}, {ParcelType::kCancel, 1}, error})};
+}
+
+}  // namespace
+
+FuzzTarget frames_target() { return {{{feed, seeds()}}, {std::string(8, '\0')}, 16 << 10}; }
+
+}  // namespace farcall::fuzz

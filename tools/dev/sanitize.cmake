@@ -1,0 +1,35 @@
+# The builds of `./dev test --sanitize` and `./dev fuzz`. Assertions are on, the library's too.
+
+set(CMAKE_CXX_FLAGS_RELEASE "-O1 -gline-tables-only -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS")
+if(FARCALL_SANITIZE STREQUAL address)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+elseif(FARCALL_SANITIZE STREQUAL thread)
+  set(sanitizers -fsanitize=thread)
+else()
+  message(FATAL_ERROR "FARCALL_SANITIZE is '${FARCALL_SANITIZE}'. It must be address or thread.")
+endif()
+add_compile_options(${sanitizers})
+add_link_options(${sanitizers})
+
+# Saves a quarter of a build that, unlike the ordinary one, is seldom found in ccache.
+function(farcall_precompile target)
+  target_precompile_headers(${target} PRIVATE
+    <algorithm> <chrono> <condition_variable> <filesystem> <functional> <map> <memory> <mutex>
+    <optional> <span> <string> <thread> <unordered_map> <variant> <vector> <fmt/format.h> ${ARGN})
+endfunction()
+
+function(farcall_instrument_parts)
+  foreach(part core cuda ops language jit rpc agent rendezvous runtime)
+    farcall_precompile(farcall_${part})
+    if(FARCALL_SANITIZE STREQUAL address) # The fuzzers and the tests share these objects.
+      target_compile_options(farcall_${part} PRIVATE -fsanitize=fuzzer-no-link)
+    endif()
+  endforeach()
+  # Loops over elements have flags of their own, and hold nothing that a fuzzer should steer by.
+  set(folder ${PROJECT_SOURCE_DIR}/jit/ops/cpu)
+  set(loops ${folder}/loops_baseline.cc ${folder}/loops_avx2.cc ${folder}/matmul.cc)
+  set_property(SOURCE ${loops} TARGET_DIRECTORY farcall_ops PROPERTY SKIP_PRECOMPILE_HEADERS ON)
+  set_property(SOURCE ${loops} TARGET_DIRECTORY farcall_ops
+    APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=fuzzer-no-link)
+endfunction()
+cmake_language(DEFER CALL farcall_instrument_parts)
