@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "farcall/core/error.h"
+#include "farcall/core/message_limits.h"
 
 namespace farcall::detail {
 namespace {
@@ -17,10 +18,65 @@ enum Extension : int8_t { kNoMarker, kTensorIndex, kTupleMarker, kPickleMarker, 
 
 constexpr size_t kAddressBytes = sizeof(Reference::Address::id) + sizeof(Reference::Address::owner);
 
+// Finds at least how many bytes values take when encoded, in far less time if they share parts.
+class Measurer {
+ public:
+  size_t measure_items(std::span<const Value> items, size_t depth) {
+    size_t total = 0;
+    for (const Value& item : items) total = sum(total, measure(item, depth));
+    return total;
+  }
+
+ private:
+  static constexpr size_t kMinRememberedBytes = 1024;
+
+  static size_t sum(size_t a, size_t b) { return std::min(a + b + 1, SIZE_MAX / 4); }
+
+  size_t measure(const Value& value, size_t depth) {
+    if (depth >= kMaxNesting) return 0;  // The encoder will refuse it.
+    switch (value.kind()) {
+      case Value::Kind::kString:
+        return value.as_string().size();
+      case Value::Kind::kBytes:
+        return value.as_bytes().data.size();
+      case Value::Kind::kPickle:
+        return value.as_pickle().data.size();
+      case Value::Kind::kList:
+      case Value::Kind::kTuple:
+        return remembered(&value.items(), [&] { return measure_items(value.items(), depth + 1); });
+      case Value::Kind::kDict:
+        return remembered(&value.as_dict(),
+                          [&] { return measure_dict(value.as_dict(), depth + 1); });
+      default:
+        return 0;
+    }
+  }
+
+  size_t measure_dict(const Dict& dict, size_t depth) {
+    size_t total = 0;
+    for (const auto& [key, item] : dict) {
+      total = sum(total, measure(key, depth) + measure(item, depth));
+    }
+    return total;
+  }
+
+  template <class Measure>
+  size_t remembered(const void* container, Measure measure_it) {
+    if (const auto found = known_.find(container); found != known_.end()) return found->second;
+    const size_t bytes = measure_it();
+    if (bytes >= kMinRememberedBytes) known_.emplace(container, bytes);
+    return bytes;
+  }
+
+  std::unordered_map<const void*, size_t> known_;
+};
+
 class Encoder {
  public:
-  Encoder(std::string& bytes, std::vector<Tensor>& tensors, References* references)
-      : sink_{bytes}, tensors_(tensors), references_(references) {}
+  // `whole` is all that it will be given.
+  Encoder(std::span<const Value> whole, std::string& bytes, std::vector<Tensor>& tensors,
+          References* references)
+      : whole_(whole), sink_{bytes}, tensors_(tensors), references_(references) {}
 
   void add(const Value& value, size_t depth) {
     switch (value.kind()) {
@@ -71,16 +127,22 @@ class Encoder {
 
   static constexpr size_t kMaxScannedTensors = 128;
 
-  static uint32_t length(size_t size) {
-    if (size <= UINT32_MAX) return static_cast<uint32_t>(size);
-    throw Error(ErrorKind::kInvalidArgument,
-                "a string or a pickled object is over 4 GiB. Send data of that size as a tensor.");
+  // Of a string or a container that is about to be written. Each item takes at least a byte.
+  uint32_t length(size_t size) {
+    if (sink_.bytes.size() + size > kUnmeasuredValueBytes) check_room_for(size);
+    return static_cast<uint32_t>(size);
+  }
+
+  void check_room_for(size_t size) {
+    check_value_bytes(sink_.bytes.size() + size);
+    if (!whole_.empty()) check_value_bytes(Measurer().measure_items(std::exchange(whole_, {}), 0));
   }
 
   static void check_depth(size_t depth) {
     if (depth < kMaxNesting) return;
-    throw Error(ErrorKind::kInvalidArgument,
-                "a value nests more than " + std::to_string(kMaxNesting) + " levels deep");
+    throw Error(
+        ErrorKind::kInvalidArgument,
+        "a value nests more than " + std::to_string(kMaxNesting) + " levels deep. Flatten it.");
   }
 
   // Not pack_double, which turns whole numbers into integers.
@@ -130,8 +192,12 @@ class Encoder {
   }
 
   void add_tensor(const Tensor& tensor) {
-    const uint32_t index = length(index_of(tensor));
-    if (index == tensors_.size()) tensors_.push_back(tensor);
+    const auto index = static_cast<uint32_t>(index_of(tensor));
+    if (index == tensors_.size()) {
+      tensor_bytes_ += tensor.bytes();
+      check_tensor_load(tensors_.size() + 1, tensor_bytes_);
+      tensors_.push_back(tensor);
+    }
     packer_.pack_ext(sizeof index, kTensorIndex);
     sink_.write(reinterpret_cast<const char*>(&index), sizeof index);
   }
@@ -148,9 +214,11 @@ class Encoder {
     return found == later_tensors_.end() ? tensors_.size() : found->second;
   }
 
+  std::span<const Value> whole_;  // Until it is measured.
   Sink sink_;
   msgpack::packer<Sink> packer_{sink_};
   std::vector<Tensor>& tensors_;
+  size_t tensor_bytes_ = 0;
   References* references_;
   std::unordered_map<const TensorImpl*, size_t> later_tensors_;
   size_t indexed_ = kMaxScannedTensors;  // Where later_tensors_ has got to in tensors_.
@@ -278,12 +346,14 @@ class Decoder : public msgpack::null_visitor {
 
 void encode_value(const Value& value, std::string& bytes, std::vector<Tensor>& tensors,
                   References* references) {
-  Encoder(bytes, tensors, references).add(value, 0);
+  Encoder({&value, 1}, bytes, tensors, references).add(value, 0);
+  check_value_bytes(bytes.size());
 }
 
 void encode_list(std::span<const Value> items, std::string& bytes, std::vector<Tensor>& tensors,
                  References* references) {
-  Encoder(bytes, tensors, references).add_items(items, kNoMarker, 0);
+  Encoder(items, bytes, tensors, references).add_items(items, kNoMarker, 0);
+  check_value_bytes(bytes.size());
 }
 
 Value decode_value(std::string_view bytes, const std::vector<Tensor>& tensors,

@@ -14,7 +14,8 @@ inline constexpr size_t kMaxNesting = 200;
 
 // Appends to `bytes` and `tensors`; a tensor that occurs twice is listed once. An RRef is written
 // as its address, and added to `references`, which must be kept until its reader has a handle of
-// its own. Throws if the value nests too deeply, or holds what cannot travel.
+// its own. Throws if the value nests too deeply, passes message_limits.h, or holds what cannot
+// travel.
 void encode_value(const Value& value, std::string& bytes, std::vector<Tensor>& tensors,
                   References* references = nullptr);
 

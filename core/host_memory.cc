@@ -39,7 +39,11 @@ class BlockPool {
         return data;
       }
     }
-    void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* data = map(bytes);
+    if (data == MAP_FAILED) {
+      drop_all();  // Idle blocks of other sizes may be all that stands in the way.
+      data = map(bytes);
+    }
     if (data == MAP_FAILED) throw errno_error("allocating " + std::to_string(bytes) + " bytes");
     madvise(data, bytes, MADV_HUGEPAGE);
     return data;
@@ -64,6 +68,15 @@ class BlockPool {
     size_t bytes;
     uint64_t epoch;
   };
+
+  static void* map(size_t bytes) {
+    return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  }
+
+  void drop_all() {
+    std::unique_lock lock(mutex_);
+    while (!idle_.empty()) drop_oldest(lock);
+  }
 
   void drop_oldest(std::unique_lock<std::mutex>& lock) {
     const Block block = idle_.front();

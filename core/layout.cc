@@ -75,7 +75,12 @@ char* copy_level(const Tensor& tensor, const Dims& order, size_t level, char* to
 
 size_t checked_bytes(const Dims& sizes, DType dtype) {
   size_t bytes = element_bytes(dtype);
-  bool valid = sizes.size() <= kMaxRank;
+  if (sizes.size() > kMaxRank) {
+    throw Error(ErrorKind::kInvalidArgument,
+                "a tensor can have at most " + std::to_string(kMaxRank) +
+                    " dimensions, so none can have the sizes " + to_string(sizes));
+  }
+  bool valid = true;
   bool empty = false;
   for (const int64_t size : sizes) {
     empty = empty || size == 0;

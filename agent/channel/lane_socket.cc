@@ -2,7 +2,6 @@
 
 #include <sys/socket.h>
 
-#include <array>
 #include <cerrno>
 #include <utility>
 
@@ -11,18 +10,16 @@
 namespace farcall::detail {
 namespace {
 
-constexpr size_t kLengthBytes = sizeof(uint64_t);
 constexpr size_t kMaxUnannouncedBytes = size_t{1} << 20;
 
-// What is left of the length and the block.
-std::array<iovec, 2> remainder(uint64_t& length, std::span<char> block, size_t moved) {
-  const size_t of_length = std::min(moved, kLengthBytes);
-  const std::span rest = block.subspan(moved - of_length);
-  return {{{reinterpret_cast<char*>(&length) + of_length, kLengthBytes - of_length},
+}  // namespace
+
+std::array<iovec, 2> LaneSocket::Operation::remainder() {
+  const size_t of_prefix = std::min(moved, sizeof prefix);
+  const std::span rest = block.value_or(std::span<char>()).subspan(moved - of_prefix);
+  return {{{reinterpret_cast<char*>(&prefix) + of_prefix, sizeof prefix - of_prefix},
            {rest.data(), rest.size()}}};
 }
-
-}  // namespace
 
 void LaneSocket::attach(Fd socket) {
   if (failure_) return;
@@ -38,8 +35,9 @@ void LaneSocket::read(std::optional<std::span<char>> into, Done done) {
 
 void LaneSocket::write(std::span<const char> block, Done done) {
   if (failure_) return done(failure_, {});
+  const auto length = static_cast<uint32_t>(block.size());
   writes_.push_back(
-      {std::span(const_cast<char*>(block.data()), block.size()), std::move(done), block.size()});
+      {std::span(const_cast<char*>(block.data()), length), std::move(done), {length, ~length}});
   if (writes_.size() == 1) advance();
 }
 
@@ -76,27 +74,28 @@ void LaneSocket::advance() {
 // Each returns whether the operation is finished.
 bool LaneSocket::read_some(Operation& read) {
   while (true) {
-    if (read.moved >= kLengthBytes) {
-      if (!read.block && read.length <= kMaxUnannouncedBytes) {
-        read.own_block.resize(read.length);
+    if (read.moved >= sizeof(Prefix)) {
+      const auto [length, inverse] = read.prefix;
+      if (!read.block && length <= kMaxUnannouncedBytes) {
+        read.own_block.resize(length);
         read.block = read.own_block;
       }
-      if (!read.block || read.block->size() != read.length) {
+      if (!read.block || read.block->size() != length || inverse != ~length) {
         throw Error(ErrorKind::kFailed, "a block has the wrong length");
       }
-      if (read.moved == kLengthBytes + read.length) return true;
+      if (read.moved == sizeof(Prefix) + length) return true;
     }
-    auto pieces = remainder(read.length, read.block.value_or(std::span<char>()), read.moved);
+    auto pieces = read.remainder();
     msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
     if (!count_moved(read, recvmsg(socket_.get(), &message, MSG_DONTWAIT))) return false;
   }
 }
 
 bool LaneSocket::write_some(Operation& write) {
-  auto pieces = remainder(write.length, *write.block, write.moved);
+  auto pieces = write.remainder();
   const msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
   count_moved(write, sendmsg(socket_.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL));
-  return write.moved == kLengthBytes + write.length;
+  return write.moved == sizeof(Prefix) + write.prefix.length;
 }
 
 // False if the socket would block.

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <sys/uio.h>
+
+#include <array>
 #include <deque>
 #include <optional>
 #include <span>
@@ -26,16 +29,26 @@ class LaneSocket : public std::enable_shared_from_this<LaneSocket> {
   // With no `into`, the block must be small, and lasts only as long as the callback. With one, a
   // block of another length is a failure.
   void read(std::optional<std::span<char>> into, Done done);
+
+  // `block` is under 4 GiB.
   void write(std::span<const char> block, Done done);
 
   void fail(const std::string& reason);
 
  private:
+  struct Prefix {
+    uint32_t length;
+    uint32_t inverse;  // Of its bits. A wrong length would leave the reader waiting for ever.
+  };
+
   struct Operation {
+    // What is left of the prefix and the block.
+    std::array<iovec, 2> remainder();
+
     std::optional<std::span<char>> block;
     Done done;
-    uint64_t length = 0;
-    size_t moved = 0;  // Of the length and the block together.
+    Prefix prefix{};
+    size_t moved = 0;  // Of the prefix and the block together.
     std::string own_block;
   };
 

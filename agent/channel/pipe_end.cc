@@ -14,6 +14,7 @@ namespace tp = tensorpipe;
 // Together they bound how long a transfer waits behind a larger one.
 constexpr size_t kSliceBytes = size_t{4} << 20;
 constexpr int kMaxSlicesInFlight = 2;
+static_assert(kSliceBytes <= Transfer::kMaxSkippedPieceBytes);
 
 constexpr size_t kMaxPiecesPerSlice = 256;
 

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "farcall/agent/channel/transfer.h"
+#include "farcall/agent/io/checksum.h"
 #include "farcall/agent/shm/adaptive_copy.h"
 
 namespace farcall::detail {
@@ -16,8 +17,14 @@ constexpr int kChunksPerPump = 8;
 // A chunk is this and then its bytes, each padded to a cache line, and is published whole.
 struct ChunkHeader {
   uint64_t transfer;
-  uint64_t bytes;
+  uint32_t bytes;
+  uint32_t checksum;
 };
+
+// `number` counts the chunks that have gone before it.
+uint32_t checksum_of(const ChunkHeader& header, uint64_t number) {
+  return checksum(number, &header, offsetof(ChunkHeader, checksum));
+}
 
 constexpr size_t padded(size_t bytes) { return (bytes + 63) / 64 * 64; }
 constexpr size_t kHeaderRoom = padded(sizeof(ChunkHeader));
@@ -65,7 +72,9 @@ class ShmChunks final : public TensorChannel {
     std::optional<Transfer> finished;  // Dropped after the lock.
     const std::lock_guard lock(mutex_);
     Transfer& transfer = outgoing_.current();
-    const ChunkHeader header{transfer.id(), std::min(kChunkBytes, transfer.remaining_bytes())};
+    ChunkHeader header{transfer.id(),
+                       static_cast<uint32_t>(std::min(kChunkBytes, transfer.remaining_bytes()))};
+    header.checksum = checksum_of(header, chunks_put_++);
     writer_.put(&header, sizeof header);
     writer_.skip(kHeaderRoom - sizeof header);
     for (size_t left = header.bytes; left != 0;) {
@@ -87,6 +96,9 @@ class ShmChunks final : public TensorChannel {
     const size_t available = reader_.available();
     if (available < kHeaderRoom) return nullptr;
     reader_.peek(&header, sizeof header);
+    if (header.checksum != checksum_of(header, chunks_taken_)) {
+      throw Error(ErrorKind::kFailed, "a chunk of a tensor is corrupt");
+    }
     const auto found = incoming_.find(header.transfer);
     if (found == incoming_.end()) return nullptr;
     if (header.bytes > found->second.remaining_bytes() ||
@@ -100,10 +112,12 @@ class ShmChunks final : public TensorChannel {
     ChunkHeader header{};
     Transfer* transfer = next_destination(header);
     if (transfer == nullptr) return false;
+    ++chunks_taken_;
     reader_.skip(kHeaderRoom);
     for (size_t left = header.bytes; left != 0;) {
       const std::span<char> piece = transfer->take_piece(left);
-      reader_.take(piece.data(), piece.size());
+      transfer->is_skipped() ? reader_.skip(piece.size())
+                             : reader_.take(piece.data(), piece.size());
       left -= piece.size();
     }
     reader_.skip(padded(header.bytes) - header.bytes);
@@ -120,6 +134,8 @@ class ShmChunks final : public TensorChannel {
   RingReader reader_;
   RingWriter writer_;
   AdaptiveCopy copy_;
+  uint64_t chunks_put_ = 0;
+  uint64_t chunks_taken_ = 0;
   std::unordered_map<uint64_t, Transfer> incoming_;
 
   std::mutex mutex_;  // Guards outgoing_, and changes of sending_. The rest is the holder's.

@@ -19,6 +19,8 @@ class TensorChannel {
   virtual Channel kind() const = 0;
 
   virtual void send(uint64_t id, std::vector<Tensor> tensors) = 0;
+
+  // `into` may be one tensor with no data, for a transfer that is to be skipped.
   virtual void receive(uint64_t id, std::vector<Tensor> into) = 0;
 
   // Does a bounded amount of work, and says whether there was any. Adds the ids of the transfers

@@ -4,6 +4,7 @@
 
 #include "farcall/agent/channel/lane_socket.h"
 #include "farcall/agent/channel/tensorpipe_abi.h"
+#include "farcall/agent/io/checksum.h"
 
 namespace farcall::detail {
 namespace {
@@ -25,9 +26,20 @@ tp::Error to_error(const LaneSocket::Failure& failure) {
   return failure ? tp::Error(std::make_shared<LaneError>(*failure), "farcall", 0) : tp::Error();
 }
 
+// A record is followed by its checksum, since TensorPipe aborts at some that make no sense.
+constexpr size_t kChecksumBytes = sizeof(uint32_t);
+
+bool has_right_checksum(const void* data, size_t bytes) {
+  const uint32_t expected = checksum(bytes, data, bytes);
+  return std::memcmp(static_cast<const char*>(data) + bytes, &expected, kChecksumBytes) == 0;
+}
+
 // TensorPipe reads past the end of a record that is cut short, so it is given somewhere to go. It
 // stops there, since these bytes begin no value.
-bool decode(tp::AbstractNopHolder& record, const void* data, size_t bytes) {
+bool decode(tp::AbstractNopHolder& record, const void* data, size_t block_bytes) {
+  if (block_bytes < kChecksumBytes) return false;
+  const size_t bytes = block_bytes - kChecksumBytes;
+  if (!has_right_checksum(data, bytes)) return false;
   static const std::string run_off(256, '\x8a');
   tp::SplitCursor<const char> cursor{static_cast<const char*>(data), bytes, run_off.data(),
                                      run_off.size()};
@@ -66,9 +78,12 @@ class Connection final : public tp::transport::Connection {
   }
 
   void write_record(const tp::AbstractNopHolder& record, Done done) override {
-    const auto bytes = std::make_shared<std::vector<char>>(record.encoded_bytes());
-    tp::SplitCursor<char> cursor{bytes->data(), bytes->size()};
+    const size_t size = record.encoded_bytes();
+    const auto bytes = std::make_shared<std::vector<char>>(size + kChecksumBytes);
+    tp::SplitCursor<char> cursor{bytes->data(), size};
     if (record.encode(cursor).has_error()) return done(to_error("a record cannot be written"));
+    const uint32_t sum = checksum(size, bytes->data(), size);
+    std::memcpy(bytes->data() + size, &sum, kChecksumBytes);
     write_block(bytes->data(), bytes->size(),
                 [bytes, done = std::move(done)](const tp::Error& error) { done(error); });
   }

@@ -1,6 +1,14 @@
 #include "farcall/agent/channel/transfer.h"
 
+#include <array>
+
 namespace farcall::detail {
+namespace {
+
+// Static, since it is needed just when nothing can be allocated. Until then it takes no memory.
+std::array<char, Transfer::kMaxSkippedPieceBytes> scratch;
+
+}  // namespace
 
 Transfer::Transfer(uint64_t id, std::vector<Tensor> tensors)
     : id_(id), tensors_(std::move(tensors)) {
@@ -10,8 +18,10 @@ Transfer::Transfer(uint64_t id, std::vector<Tensor> tensors)
 
 std::span<char> Transfer::take_piece(size_t max_bytes) {
   const size_t bytes = current().bytes();
-  const std::span piece(static_cast<char*>(current().data()) + offset_,
-                        std::min(max_bytes, bytes - offset_));
+  const size_t count = std::min(max_bytes, bytes - offset_);
+  const std::span piece = is_skipped()
+                              ? std::span(scratch.data(), std::min(count, scratch.size()))
+                              : std::span(static_cast<char*>(current().data()) + offset_, count);
   remaining_bytes_ -= piece.size();
   offset_ += piece.size();
   if (offset_ == bytes) {

@@ -13,11 +13,17 @@ namespace farcall::detail {
 // A place in the bytes of a list of dense tensors, which it keeps alive.
 class Transfer {
  public:
+  // The most that a piece of a skipped transfer can be.
+  static constexpr size_t kMaxSkippedPieceBytes = size_t{4} << 20;
+
   Transfer(uint64_t id, std::vector<Tensor> tensors);
 
   uint64_t id() const { return id_; }
   size_t total_bytes() const { return total_bytes_; }
   size_t remaining_bytes() const { return remaining_bytes_; }
+
+  // Whether its receiver has no memory for it. Its pieces are then scratch space that nobody reads.
+  bool is_skipped() const { return tensors_.front().data() == nullptr; }
 
   // The tensor that the next piece is part of. Both need bytes to remain.
   const Tensor& current() const { return tensors_[index_]; }

@@ -20,12 +20,6 @@ constexpr size_t kHandlerCreditFactor = 4;
 
 constexpr auto kRelaxed = std::memory_order_relaxed;
 
-size_t message_bytes(const Message& message) {
-  size_t bytes = message.body.size();
-  for (const Tensor& tensor : message.tensors) bytes += tensor.bytes();
-  return bytes;
-}
-
 FutureState::Settled settle_with_reply(FutureState& future, Parcel& reply, Device current_device) {
   try {
     if (reply.type == ParcelType::kResult && !needs_unpacking(reply)) {

@@ -1,8 +1,11 @@
 #pragma once
 
 #include <bit>
+#include <cstddef>
 #include <cstdint>
+#include <string_view>
 
+#include "farcall/agent/io/checksum.h"
 #include "farcall/agent/link/parcel.h"
 
 namespace farcall::detail {
@@ -23,7 +26,24 @@ struct FrameHeader {
   uint8_t housekeeping;
   uint8_t body_is_last_tensor;
   uint8_t unused;
+  uint32_t table_checksum;
+  uint32_t checksum;  // Of all the above.
 };
 static_assert(std::has_unique_object_representations_v<FrameHeader>);
+
+// `number` counts the frames that have gone before it on its wire.
+inline uint32_t header_checksum(const FrameHeader& header, uint64_t number) {
+  return checksum(number, &header, offsetof(FrameHeader, checksum));
+}
+
+inline uint32_t table_checksum(std::string_view table) {
+  return checksum(0, table.data(), table.size());
+}
+
+// The last step in making a header.
+inline void seal(FrameHeader& header, std::string_view table, uint64_t number) {
+  header.table_checksum = table_checksum(table);
+  header.checksum = header_checksum(header, number);
+}
 
 }  // namespace farcall::detail

@@ -10,6 +10,8 @@ constexpr size_t kBufferBytes = size_t{32} << 10;
 constexpr size_t kMinDirectBytes = size_t{8} << 10;
 constexpr size_t kMaxBytesPerTurn = size_t{2} << 20;
 
+[[noreturn]] void throw_corrupt() { throw Error(ErrorKind::kFailed, "a frame is corrupt"); }
+
 }  // namespace
 
 void FrameReader::begin_turn() {
@@ -24,7 +26,8 @@ std::optional<FrameReader::Frame> FrameReader::next(Wire& wire) {
     part_ = Part::kTable;
   }
   if (part_ == Part::kTable) {
-    if (!fill(wire, table_.data(), table_.size())) return std::nullopt;
+    if (!fill_table(wire)) return std::nullopt;
+    if (header_.table_checksum != table_checksum(table_)) throw_corrupt();
     routes_ = read_table(table_, parcel_);
     part_ = Part::kBody;
   }
@@ -43,6 +46,7 @@ std::optional<FrameReader::Frame> FrameReader::next(Wire& wire) {
 }
 
 void FrameReader::begin_parcel() {
+  if (header_.checksum != header_checksum(header_, frames_begun_++)) throw_corrupt();
   if (header_.type > ParcelType::kPong || header_.table_bytes > kMaxTableBytes ||
       header_.body_bytes > kMaxBodyBytes) {
     throw Error(ErrorKind::kFailed, "a frame is malformed");
@@ -56,7 +60,17 @@ void FrameReader::begin_parcel() {
   if (header_.nanoseconds_left >= 0 || header_.type == ParcelType::kPong) read_times();
   parcel_.message.body.resize(header_.body_bytes);
   if (table_.capacity() > kBufferBytes) table_ = std::string();
-  table_.resize(header_.table_bytes);
+  table_.resize(std::min<size_t>(header_.table_bytes, kBufferBytes));
+}
+
+// It grows as its bytes come, so that a length alone costs no memory.
+bool FrameReader::fill_table(Wire& wire) {
+  while (fill(wire, table_.data(), table_.size())) {
+    if (table_.size() == header_.table_bytes) return true;
+    filled_bytes_ = table_.size();
+    table_.resize(std::min<size_t>(header_.table_bytes, 2 * table_.size()));
+  }
+  return false;
 }
 
 // The smallest gap between the two clocks stands for no delay. A pong starts that measurement anew,
@@ -73,18 +87,20 @@ void FrameReader::read_times() {
 }
 
 // False if the wire has run dry first. The next call, for the same memory, goes on from there.
+// With no memory, the bytes are skipped.
 bool FrameReader::fill(Wire& wire, void* data, size_t bytes) {
   while (filled_bytes_ < bytes) {
-    const std::span rest(static_cast<char*>(data) + filled_bytes_, bytes - filled_bytes_);
+    char* const place = data == nullptr ? nullptr : static_cast<char*>(data) + filled_bytes_;
+    const size_t missing = bytes - filled_bytes_;
     if (!buffered_.empty()) {
-      const size_t count = std::min(rest.size(), buffered_.size());
-      std::memcpy(rest.data(), buffered_.data(), count);
+      const size_t count = std::min(missing, buffered_.size());
+      if (place != nullptr) std::memcpy(place, buffered_.data(), count);
       buffered_ = buffered_.subspan(count);
       filled_bytes_ += count;
     } else if (wire_is_dry_) {
       return false;
-    } else if (rest.size() >= kMinDirectBytes) {
-      filled_bytes_ += read(wire, rest);
+    } else if (missing >= kMinDirectBytes && place != nullptr) {
+      filled_bytes_ += read(wire, {place, missing});
     } else {
       if (!buffer_) buffer_ = std::make_unique_for_overwrite<char[]>(kBufferBytes);
       buffered_ = {buffer_.get(), read(wire, {buffer_.get(), kBufferBytes})};

@@ -33,6 +33,7 @@ class FrameReader {
   enum class Part : uint8_t { kHeader, kTable, kBody, kTensors };
 
   bool fill(Wire& wire, void* data, size_t bytes);
+  bool fill_table(Wire& wire);
   size_t read(Wire& wire, std::span<char> into);
   void begin_parcel();
   void read_times();
@@ -46,6 +47,7 @@ class FrameReader {
   Part part_ = Part::kHeader;
   size_t filled_bytes_ = 0;  // Of the part, or of the tensor.
   size_t filled_tensors_ = 0;
+  uint64_t frames_begun_ = 0;
   FrameHeader header_{};
   std::string table_;
   TensorRoutes routes_;

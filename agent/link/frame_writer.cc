@@ -10,6 +10,9 @@ namespace {
 // So that a fast reader cannot keep one flush, and its lock, going.
 constexpr size_t kMaxFlushBytes = size_t{2} << 20;
 
+// Credit keeps a sound peer far below this.
+constexpr size_t kMaxQueuedFrames = size_t{1} << 20;
+
 int64_t nanoseconds_left(Deadline deadline, Deadline now) {
   if (deadline == kNever) return -1;
   return std::max<int64_t>(0, std::chrono::nanoseconds(deadline - now).count());
@@ -18,6 +21,9 @@ int64_t nanoseconds_left(Deadline deadline, Deadline now) {
 }  // namespace
 
 std::vector<Tensor> FrameWriter::add(Parcel parcel, size_t inline_bytes) {
+  if (frames_.size() == kMaxQueuedFrames) {
+    throw Error(ErrorKind::kFailed, "it has left a million messages unread");
+  }
   Frame& frame = frames_.emplace_back();
   TensorRoutes routes = write_table(parcel, inline_bytes, frame.table);
   frame.body = std::move(parcel.message.body);
@@ -34,6 +40,7 @@ std::vector<Tensor> FrameWriter::add(Parcel parcel, size_t inline_bytes) {
                   parcel.type,
                   parcel.housekeeping,
                   parcel.body_is_last_tensor};
+  seal(frame.header, frame.table, frames_added_++);
   add_piece(frame, &frame.header, sizeof frame.header);
   add_piece(frame, frame.table.data(), frame.table.size());
   add_piece(frame, frame.body.data(), frame.body.size());

@@ -10,7 +10,8 @@ namespace farcall::detail {
 // Frames on their way to a wire. Tensors are written from where they are. For one thread at a time.
 class FrameWriter {
  public:
-  // Puts up to `inline_bytes` of the parcel's tensors in its frame, and returns the others.
+  // Puts up to `inline_bytes` of the parcel's tensors in its frame, and returns the others. Throws
+  // if the peer has long stopped reading.
   std::vector<Tensor> add(Parcel parcel, size_t inline_bytes);
 
   // Writes what the wire takes, and returns how much. The tensors of finished frames are added to
@@ -35,6 +36,7 @@ class FrameWriter {
   std::vector<iovec> pieces_;  // Into frames_. Those before next_piece_ are written.
   size_t next_piece_ = 0;
   size_t queued_bytes_ = 0;
+  uint64_t frames_added_ = 0;
 };
 
 }  // namespace farcall::detail

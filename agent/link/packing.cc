@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cstring>
 
-#include "farcall/agent/link/tensor_table.h"
 #include "farcall/core/device_backend.h"
 #include "farcall/core/layout.h"
+#include "farcall/core/message_limits.h"
 #include "farcall/core/storage.h"
 
 namespace farcall::detail {
@@ -82,6 +82,15 @@ Stream stream_for(Device device, std::vector<Stream>& streams) {
   return streams.emplace_back(device_backend().pool_stream(device));
 }
 
+Error no_memory_error(const Parcel& parcel) {
+  const std::string size = describe_bytes(parcel.unallocated_bytes.value_or(0));
+  const std::string problem =
+      parcel.type == ParcelType::kRequest
+          ? fmt::format("the call was not run: its callee has no memory for {} of arguments", size)
+          : fmt::format("the call has run, but its caller has no memory for a result of {}", size);
+  return {ErrorKind::kFailed, problem + ". Free some memory there, or send less at a time."};
+}
+
 }  // namespace
 
 bool pack(Parcel& parcel) {
@@ -90,7 +99,6 @@ bool pack(Parcel& parcel) {
     tensors.push_back(as_tensor(std::exchange(parcel.message.body, {})));
     parcel.body_is_last_tensor = true;
   }
-  check_table_size(tensors);
   const bool any_on_device = std::any_of(tensors.begin(), tensors.end(), on_device);
   for (Tensor& tensor : tensors) {
     if (any_on_device) parcel.placements.push_back(static_cast<Placement>(tensor.device().index()));
@@ -176,6 +184,7 @@ bool is_slow_to_unpack(const Parcel& parcel) {
 }
 
 std::vector<Stream> unpack(Parcel& parcel, Device current_device) {
+  if (parcel.unallocated_bytes) throw no_memory_error(parcel);
   std::vector<Tensor>& tensors = parcel.message.tensors;
   if (parcel.body_is_last_tensor) {
     parcel.message.body.assign(static_cast<char*>(tensors.back().data()), tensors.back().bytes());

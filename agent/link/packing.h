@@ -11,7 +11,7 @@
 namespace farcall::detail {
 
 // Notes where the tensors are, makes those on the host dense, and turns a large body into a tensor.
-// Returns whether any tensor is on a device. Throws if the message is too large to describe.
+// Returns whether any tensor is on a device. Throws if there is no memory for that.
 bool pack(Parcel& parcel);
 
 // Copies a packed parcel's device tensors to the host, on the current streams. `done` runs later,
@@ -27,14 +27,14 @@ void apply_device_map(Parcel& parcel, const DeviceMap& map);
 
 // Whether unpack() has anything to do.
 inline bool needs_unpacking(const Parcel& parcel) {
-  return parcel.body_is_last_tensor || !parcel.placements.empty();
+  return parcel.body_is_last_tensor || !parcel.placements.empty() || parcel.unallocated_bytes;
 }
 
 // Whether that could hold up a link's other calls.
 bool is_slow_to_unpack(const Parcel& parcel);
 
 // Restores the body, and copies tensors to their devices, on the pool streams that it returns.
-// Throws if there is no such device, or it is full.
+// Throws if there is no such device, or it is full, or the host had no memory for the tensors.
 std::vector<Stream> unpack(Parcel& parcel, Device current_device);
 
 }  // namespace farcall::detail

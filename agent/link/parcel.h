@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "farcall/core/time.h"
@@ -27,8 +28,17 @@ struct Parcel {
   bool may_be_overdue = false;  // It seems to have spent all its time on the way.
   Message message;
   std::vector<Placement> placements;  // One for each tensor, or none if all are on the host.
+
+  // If its receiver had no memory for its tensors, it has none, and this is their size.
+  std::optional<size_t> unallocated_bytes;
 };
 
 inline constexpr size_t kMaxBodyBytes = size_t{32} << 10;
+
+inline size_t message_bytes(const Message& message) {
+  size_t bytes = message.body.size();
+  for (const Tensor& tensor : message.tensors) bytes += tensor.bytes();
+  return bytes;
+}
 
 }  // namespace farcall::detail

@@ -16,9 +16,7 @@ PendingCalls::Added PendingCalls::add(Claim call, Deadline deadline, size_t byte
   entries_.try_emplace(id, Entry{std::move(call), deadline, bytes});
   count_ = entries_.size();
   bytes_.store(bytes_ + bytes, std::memory_order_relaxed);
-  if (deadline >= alarm_) return {};
-  alarm_ = deadline;
-  return {.needs_alarm = true};
+  return {.needs_alarm = needs_alarm(deadline)};
 }
 
 std::optional<PendingCalls::Claim> PendingCalls::answer(uint64_t id) {
@@ -43,7 +41,7 @@ std::optional<PendingCalls::Claim> PendingCalls::give_up(uint64_t id) {
 std::vector<PendingCalls::Claim> PendingCalls::expire(Deadline& alarm) {
   std::vector<Claim> expired;
   const std::lock_guard lock(mutex_);
-  if (std::exchange(alarm, kNever) != alarm_) return expired;  // An earlier one has replaced it.
+  alarms_.erase(std::exchange(alarm, kNever));
   const Deadline now = Clock::now();
   for (auto& [id, entry] : entries_) {
     if (!entry.claim.future) continue;
@@ -53,7 +51,7 @@ std::vector<PendingCalls::Claim> PendingCalls::expire(Deadline& alarm) {
       alarm = std::min(alarm, entry.deadline);
     }
   }
-  alarm_ = alarm;
+  if (!needs_alarm(alarm)) alarm = kNever;
   return expired;
 }
 
@@ -88,6 +86,13 @@ size_t PendingCalls::unclaimed() const {
   const std::lock_guard lock(mutex_);
   return std::count_if(entries_.begin(), entries_.end(),
                        [](const auto& each) { return each.second.claim.future != nullptr; });
+}
+
+// If so, it counts as set.
+bool PendingCalls::needs_alarm(Deadline deadline) {
+  if (deadline >= (alarms_.empty() ? kNever : *alarms_.begin())) return false;
+  alarms_.insert(deadline);
+  return true;
 }
 
 std::optional<PendingCalls::Claim> PendingCalls::take_claim(Entry& entry) {

@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <unordered_map>
 
 #include "farcall/core/future_state.h"
@@ -42,8 +43,8 @@ class PendingCalls {
   std::optional<Claim> answer(uint64_t id);
   std::optional<Claim> give_up(uint64_t id);
 
-  // Gives up the calls whose time is over. `alarm` is what add() or the last expire() asked for,
-  // and becomes the next one, or kNever.
+  // Gives up the calls whose time is over. `alarm` is what add() or an earlier expire() asked for,
+  // and becomes a further one to set, or kNever.
   std::vector<Claim> expire(Deadline& alarm);
 
   std::vector<Claim> close(const Error& error);
@@ -65,6 +66,7 @@ class PendingCalls {
   };
 
   std::optional<Claim> take_claim(Entry& entry);
+  bool needs_alarm(Deadline deadline);
 
   // Changed under the mutex, and read without.
   std::atomic<size_t> count_{0};
@@ -74,7 +76,7 @@ class PendingCalls {
   mutable std::mutex mutex_;  // Guards all below. No other lock is taken under it.
   std::condition_variable credit_freed_;
   std::unordered_map<uint64_t, Entry> entries_;
-  Deadline alarm_ = kNever;
+  std::set<Deadline> alarms_;  // Set and not yet rung. None can be taken back, so all are used.
   std::optional<Error> closed_with_;
 };
 

@@ -6,6 +6,16 @@
 #include "farcall/core/future_state.h"
 
 namespace farcall::detail {
+namespace {
+
+// Housekeeping cannot be refused, nor can a request that is not whole. So these close the link.
+constexpr size_t kMaxCallsOfAnyKind = 16 * CallerLoad::kMaxCalls;
+
+[[noreturn]] void throw_flooded() {
+  throw Error(ErrorKind::kFailed, "it has sent far more calls than its credit allows");
+}
+
+}  // namespace
 
 struct ServingLink::ServedCall : IncomingCall {
   ServedCall(const WorkerInfo& caller, Parcel parcel)
@@ -13,11 +23,13 @@ struct ServingLink::ServedCall : IncomingCall {
         id(parcel.id),
         sequence(parcel.sequence),
         housekeeping(parcel.housekeeping),
+        bytes(message_bytes(parcel.message)),
         request(std::move(parcel)) {}
 
   const uint64_t id;
   const uint64_t sequence;
   const bool housekeeping;
+  const size_t bytes;
   Parcel request;  // For the task that serves it.
 
   bool awaits_pong = false;  // For the link's holder.
@@ -32,8 +44,9 @@ struct ServingLink::ServedCall : IncomingCall {
 };
 
 void ServingLink::on_announced(const Parcel& parcel) {
-  if (parcel.type != ParcelType::kRequest || parcel.sequence == 0) return;
-  sequences_.enlist(parcel.sequence, parcel.id);
+  if (parcel.type != ParcelType::kRequest) return;
+  if (++arriving_ > CallerLoad::kMaxCalls) throw_flooded();
+  if (parcel.sequence != 0) sequences_.enlist(parcel.sequence, parcel.id);
 }
 
 void ServingLink::on_parcel(Parcel parcel, Tasks& due) {
@@ -51,9 +64,15 @@ void ServingLink::on_parcel(Parcel parcel, Tasks& due) {
 
 void ServingLink::on_request(Parcel parcel, Tasks& due) {
   auto call = std::make_shared<ServedCall>(peer(), std::move(parcel));
+  --arriving_;
   {
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     if (!accepting_) return;
+    if (unanswered_.size() >= kMaxCallsOfAnyKind) throw_flooded();
+    if (!call->housekeeping && !load_.try_add(call->bytes)) {
+      lock.unlock();
+      return refuse(std::move(call), due);
+    }
     if (!unanswered_.try_emplace(call->id, call).second) {
       throw Error(ErrorKind::kFailed, "it sent a request twice");
     }
@@ -64,6 +83,15 @@ void ServingLink::on_request(Parcel parcel, Tasks& due) {
   call->awaits_pong = true;
   send_promptly({ParcelType::kPing, call->id});
   if (call->sequence == 0) set_parked(*call);  // Otherwise it must stay, to pass its turn on.
+}
+
+void ServingLink::refuse(CallPointer call, Tasks& due) {
+  call->answered = true;
+  call->abandon();
+  send_error(call->id, {ErrorKind::kOverloaded,
+                        "the call was not run, because its callee holds too many unanswered calls "
+                        "from this worker. Wait for some of them first."});
+  if (call->sequence != 0) start(std::move(call), due);  // Its turn must pass.
 }
 
 void ServingLink::on_pong(uint64_t id, Tasks& due) {
@@ -187,6 +215,7 @@ bool ServingLink::claim(ServedCall& call) {
   if (call.answered.exchange(true)) return false;
   const std::lock_guard lock(mutex_);
   unanswered_.erase(call.id);  // Not the last pointer to it: the caller has one.
+  if (!call.housekeeping) load_.remove(call.bytes);
   return true;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "farcall/agent/link/caller_load.h"
 #include "farcall/agent/link/link.h"
 #include "farcall/agent/link/sequences.h"
 
@@ -25,6 +26,7 @@ class ServingLink final : public Link {
   void on_closed(const Error& error) override;
 
   void on_request(Parcel parcel, Tasks& due);
+  void refuse(CallPointer call, Tasks& due);
   void on_pong(uint64_t id, Tasks& due);
   void on_cancel(uint64_t id);
   CallPointer find(uint64_t id);
@@ -45,9 +47,11 @@ class ServingLink final : public Link {
 
   const std::function<void(ServingLink&)> closed_callback_;
   Sequences<CallPointer> sequences_;
+  size_t arriving_ = 0;  // Requests that are announced and not yet whole. For the holder.
 
   std::mutex mutex_;  // Guards all below. No other lock is taken under it.
   std::unordered_map<uint64_t, CallPointer> unanswered_;
+  CallerLoad load_;  // Of those, housekeeping aside.
   bool accepting_ = true;
 };
 

@@ -9,7 +9,8 @@
 // The part of a frame that describes its tensors.
 namespace farcall::detail {
 
-inline constexpr size_t kMaxTableBytes = size_t{64} << 20;
+// Enough for as many tensors as a message may hold, of the highest rank.
+inline constexpr size_t kMaxTableBytes = size_t{1} << 30;
 
 // A parcel's tensors, by the way their bytes travel. An empty one is in the frame.
 struct TensorRoutes {
@@ -17,14 +18,12 @@ struct TensorRoutes {
   std::vector<Tensor> by_channel;
 };
 
-// Throws if their table would be too large.
-void check_table_size(const std::vector<Tensor>& tensors);
-
 // Takes the parcel's tensors. Up to `inline_bytes` of them go in the frame.
 TensorRoutes write_table(Parcel& parcel, size_t inline_bytes, std::string& table);
 
-// Gives the parcel its placements, and tensors that are still to be filled. Throws if the table is
-// malformed.
+// Gives the parcel its placements, and tensors that are still to be filled. If there is no memory
+// for them it gets none, and each route has one tensor with no data, whose bytes are to be skipped.
+// Throws if the table is malformed.
 TensorRoutes read_table(std::string_view table, Parcel& parcel);
 
 }  // namespace farcall::detail

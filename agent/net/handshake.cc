@@ -9,7 +9,7 @@ namespace farcall::detail {
 namespace {
 
 // It covers everything after the handshake. Hello and Challenge keep their layout in every version.
-constexpr uint32_t kWireVersion = 3;
+constexpr uint32_t kWireVersion = 4;
 
 constexpr std::chrono::seconds kTimeLimit{60};
 

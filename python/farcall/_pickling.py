@@ -1,7 +1,6 @@
 """Pickles with their tensors lifted out, so that those travel like any other."""
 
 import copyreg
-import io
 import pickle
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from farcall import _names, _unpicklable
-from farcall._core import RRef, TensorTable, name_of, resolve_name
+from farcall._core import RRef, TensorTable, check_value_bytes, name_of, resolve_name
 from farcall._errors import InvalidArgument
 from farcall._reduce_exception import reduce_exception
 from farcall._reduce_function import reduce_function, reduce_method
@@ -33,15 +32,30 @@ class Watched(NamedTuple):
     link: _Link
 
 
+class _Output:
+    """The pickler hands a large bytes object over as it is, so one too large is never copied."""
+
+    def __init__(self) -> None:
+        self.pieces: list[Any] = []
+        self._bytes = 0
+
+    def write(self, piece: Any) -> None:
+        self._bytes += len(piece) if type(piece) is bytes else memoryview(piece).nbytes
+        check_value_bytes(self._bytes)
+        self.pieces.append(piece if type(piece) is bytes else pickle.PickleBuffer(piece).raw())
+
+
 def dumps(thing: object, table: TensorTable | None) -> bytes:
     """With no table, tensors stay inside the pickle, and an RRef becomes its description."""
-    file = io.BytesIO()
+    file = _Output()
     pickler = _Pickler(file, table)
     try:
         pickler.dump(thing)
+    except InvalidArgument:
+        raise
     except Exception as error:
         raise InvalidArgument(_unpicklable.explain(thing, pickler.latest, error)) from error
-    return file.getvalue()
+    return b"".join(file.pieces)
 
 
 def loads(data: bytes, tensors: list[Any]) -> Any:
@@ -64,7 +78,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     # cloudpickle chains its reducers to these, and a miss in a ChainMap is slow.
     dispatch_table = copyreg.dispatch_table
 
-    def __init__(self, file: io.BytesIO, table: TensorTable | None) -> None:
+    def __init__(self, file: _Output, table: TensorTable | None) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._table = table
         self._namespaces: dict[int, dict[str, Any]] = {}

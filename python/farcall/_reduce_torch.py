@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 
+from farcall._core import MAX_RANK
+from farcall._errors import InvalidArgument
+
 _INTEGERS_BY_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -23,6 +26,11 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
             bare = tensor.detach()
         args = (bare, cls, tensor.requires_grad)
         return _with_class, args, tensor.__getstate__(), None, None, _set_state
+    if tensor.dim() > MAX_RANK:
+        raise InvalidArgument(
+            f"a tensor of {tensor.dim()} dimensions cannot be sent: the limit is {MAX_RANK}. "
+            "Reshape it."
+        )
     if tensor._is_zerotensor():  # As some derivatives are. It has no memory.
         return _same, (torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device),)
     if tensor.is_conj() or tensor.is_neg():

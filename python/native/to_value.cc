@@ -2,6 +2,7 @@
 
 #include "farcall/core/codec.h"
 #include "farcall/core/error.h"
+#include "farcall/core/message_limits.h"
 #include "farcall/jit/language/values.h"
 #include "farcall/jit/ops/type.h"
 #include "farcall/python/identity_map.h"
@@ -9,12 +10,18 @@
 #include "farcall/python/numpy.h"
 #include "farcall/python/rref.h"
 #include "farcall/python/torch.h"
+#include "farcall/python/unfolded_size.h"
 
 namespace farcall::detail::py {
 namespace {
 
 constexpr size_t kUsualTensorCount = 4;
-constexpr size_t kMaxDepth = kMaxNesting - 8;  // A message has a few levels of its own.
+
+// A Python reader gets what is deeper as a pickle, well before a message's own levels could matter.
+constexpr size_t kMaxPlainDepth = kMaxNesting - 8;
+
+// A Python reader gets a longer string that occurs twice in a pickle, which holds it once.
+constexpr size_t kMaxRepeatedStringBytes = 64 << 10;
 
 std::optional<Tensor> plain_tensor(nb::handle object) {
   std::optional<Tensor> tensor = from_torch(object);
@@ -29,14 +36,15 @@ class Translator {
   explicit Translator(Reader reader) : reader_(reader) {}
 
   std::optional<Arguments> arguments(nb::handle args, nb::handle kwargs) && {
+    whole_ = {args.ptr(), kwargs.ptr()};
     if (!add_items(args.ptr(), found_.args)) return std::nullopt;
     if (!kwargs.is_none() && !add_entries(kwargs.ptr(), found_.kwargs)) return std::nullopt;
     return std::move(found_);
   }
 
-  std::optional<Value> translate(PyObject* object) {
-    std::optional<Value> value = translate_plain(object);
-    return value || reader_ == kPython ? std::move(value) : translate_for_cpp(object);
+  std::optional<Value> result(nb::handle object) && {
+    whole_ = {object.ptr(), Py_None};
+    return translate(object.ptr());
   }
 
  private:
@@ -44,6 +52,11 @@ class Translator {
     nb::object object;  // Held, so that no other object takes its address.
     std::optional<Tensor> tensor;
   };
+
+  std::optional<Value> translate(PyObject* object) {
+    std::optional<Value> value = translate_plain(object);
+    return value || reader_ == kPython ? std::move(value) : translate_for_cpp(object);
+  }
 
   std::optional<Value> translate_plain(PyObject* object) {
     const PyTypeObject* type = Py_TYPE(object);
@@ -53,6 +66,7 @@ class Translator {
     if (type == &PyBool_Type) return Value(object == Py_True);
     if (object == Py_None) return Value();
     if (type == &PyBytes_Type) {
+      if (!may_copy_string(object, PyBytes_GET_SIZE(object))) return std::nullopt;
       return Value(Bytes{std::string(PyBytes_AS_STRING(object), PyBytes_GET_SIZE(object))});
     }
     if (type == &PyTuple_Type || type == &PyList_Type || type == &PyDict_Type) {
@@ -75,7 +89,8 @@ class Translator {
     return overflow == 0 ? std::optional<Value>(number) : std::nullopt;
   }
 
-  static std::optional<Value> translate_text(PyObject* object) {
+  std::optional<Value> translate_text(PyObject* object) {
+    if (!may_copy_string(object, PyUnicode_GET_LENGTH(object))) return std::nullopt;
     Py_ssize_t size = 0;
     const char* text = PyUnicode_AsUTF8AndSize(object, &size);
     if (text != nullptr) return Value(std::string_view(text, size));
@@ -83,14 +98,30 @@ class Translator {
     return std::nullopt;
   }
 
+  bool may_copy_string(PyObject* string, size_t bytes) {
+    if (bytes <= kMaxRepeatedStringBytes || reader_ == kLocal) return may_copy(bytes);
+    check_value_bytes(bytes);
+    return (reader_ == kCpp || is_first_sight(string)) && may_copy(bytes);
+  }
+
+  // For a Python reader, a pickle of what is too large may still fit.
+  bool may_copy(size_t bytes) {
+    copied_bytes_ += bytes;
+    if (copied_bytes_ <= kUnmeasuredValueBytes || reader_ == kLocal) return true;
+    if (!whole_bytes_) whole_bytes_ = unfolded_size(whole_[0]) + unfolded_size(whole_[1]);
+    const size_t needed = std::max(*whole_bytes_, copied_bytes_);
+    if (reader_ == kCpp) check_value_bytes(needed);
+    return needed < kMaxValueBytesInMessage;
+  }
+
   bool may_enter(PyObject* container) {
     if (reader_ != kPython) {
-      if (depth_ < kMaxDepth) return true;
+      if (depth_ < kMaxNesting) return true;
       throw Error(ErrorKind::kInvalidArgument,
-                  "an argument contains itself or nests more than " + std::to_string(kMaxDepth) +
+                  "an argument contains itself or nests more than " + std::to_string(kMaxNesting) +
                       " levels deep, so only a Python function can take it");
     }
-    if (depth_ == kMaxDepth) return false;
+    if (depth_ == kMaxPlainDepth) return false;
     // With no other references than its parent's and ours, it cannot turn up again.
     if (depth_ > 0 && Py_REFCNT(container) <= 2) return true;
     if (PyTuple_CheckExact(container) && PyTuple_GET_SIZE(container) == 0) return true;
@@ -113,6 +144,7 @@ class Translator {
 
   // torch gives up the GIL at times, so another thread may change a container under these loops.
   bool add_items(PyObject* sequence, List& items) {
+    if (!may_copy(PySequence_Fast_GET_SIZE(sequence) * sizeof(Value))) return false;
     items.reserve(PySequence_Fast_GET_SIZE(sequence));
     for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(sequence); ++i) {
       std::optional<Value> item =
@@ -124,6 +156,7 @@ class Translator {
   }
 
   bool add_entries(PyObject* dict, Dict& entries) {
+    if (!may_copy(PyDict_GET_SIZE(dict) * sizeof(Dict::value_type))) return false;
     entries.reserve(PyDict_GET_SIZE(dict));
     PyObject* key = nullptr;
     PyObject* item = nullptr;
@@ -175,6 +208,9 @@ class Translator {
   }
 
   const Reader reader_;
+  std::array<PyObject*, 2> whole_{};  // All that is being translated.
+  std::optional<size_t> whole_bytes_;
+  size_t copied_bytes_ = 0;
   size_t depth_ = 0;
   IdentityMap<Seen> seen_;
   Arguments found_;
@@ -213,7 +249,7 @@ Arguments local_arguments(nb::handle args, nb::handle kwargs) {
 }
 
 Value to_value(nb::handle object) {
-  std::optional<Value> value = Translator(Translator::kPython).translate(object.ptr());
+  std::optional<Value> value = Translator(Translator::kPython).result(object);
   return value ? std::move(*value) : to_pickle(object);
 }
 
@@ -228,6 +264,8 @@ Value to_pickle(nb::handle object) {
 
 void bind_tensor_table(nb::module_& module) {
   nb::class_<TensorTable>(module, "TensorTable").def("add", &TensorTable::add);
+  module.def("check_value_bytes", check_value_bytes);
+  module.attr("MAX_RANK") = kMaxRank;
 }
 
 }  // namespace farcall::detail::py

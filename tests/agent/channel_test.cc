@@ -119,6 +119,15 @@ TEST_P(ChannelTest, SmallTransferOvertakesAHugeOne) {
   EXPECT_THAT(await_arrivals(2), ElementsAre(2, 1));
 }
 
+TEST_P(ChannelTest, SkippedTransferLeavesTheNextIntact) {
+  const Tensor sent = counting_tensor(2'500'001);
+  ends_[0]->send(1, {sent, sent});
+  ends_[1]->receive(1, {Tensor::wrap(nullptr, {2 * sent.numel()}, {1}, sent.dtype())});
+  const std::vector<Tensor> into = start(0, 2, {sent});
+  EXPECT_THAT(await_arrivals(2), testing::UnorderedElementsAre(1, 2));
+  EXPECT_TRUE(same_bytes(into[0], sent));
+}
+
 TEST_P(ChannelTest, MoreBytesThanAnnouncedBreakTheChannel) {
   ends_[0]->send(1, {counting_tensor(1000)});
   ends_[1]->receive(1, {counting_tensor(999)});

@@ -4,6 +4,7 @@
 #include "farcall/agent/link/frame_reader.h"
 #include "farcall/agent/link/frame_writer.h"
 #include "tests/support/tensors.h"
+#include "tests/support/throws_error.h"
 
 namespace farcall::test {
 namespace {
@@ -84,10 +85,12 @@ TEST(FrameTest, ParcelsSurviveAnyCutting) {
 
 TEST(FrameTest, RequestSeemsOverdueOnlyUntilAPongHasReadTheClocksAnew) {
   Loop wire(SIZE_MAX);
+  uint64_t frames = 0;
   const auto add = [&](ParcelType type, std::chrono::hours sent_at) {
-    const detail::FrameHeader header{.nanoseconds_left = 60'000'000'000,
-                                     .sent_at = std::chrono::nanoseconds(sent_at).count(),
-                                     .type = type};
+    detail::FrameHeader header{.nanoseconds_left = 60'000'000'000,
+                               .sent_at = std::chrono::nanoseconds(sent_at).count(),
+                               .type = type};
+    detail::seal(header, "", frames++);
     wire.bytes.append(reinterpret_cast<const char*>(&header), sizeof header);
   };
   add(ParcelType::kRequest, std::chrono::hours(5));
@@ -101,16 +104,59 @@ TEST(FrameTest, RequestSeemsOverdueOnlyUntilAPongHasReadTheClocksAnew) {
   EXPECT_FALSE(parcels[3].may_be_overdue);
 }
 
-TEST(FrameTest, DamagedBytesGiveAnErrorOrTensorsThatLieInTheirOwnMemory) {
-  Loop sound(SIZE_MAX);
-  const Tensor base = counting_tensor(6);
-  const Tensor matrix = Tensor::wrap(base.data(), {2, 3}, {1, 2}, DType::kInt32);
-  write_all({{.type = ParcelType::kResult, .message = {"body", {matrix, base}}}}, sound);
-  int refused = 0;
-  for (size_t bit = 0; bit < 8 * sound.bytes.size(); ++bit) {
+TEST(FrameTest, TableMayBeLargerThanTheReadersBuffer) {
+  Parcel sent{.type = ParcelType::kResult};
+  for (int i = 0; i < 5000; ++i) sent.message.tensors.push_back(counting_tensor(1, i));
+  Loop wire(9000);
+  write_all({sent, sent}, wire);
+  EXPECT_TRUE(
+      std::ranges::equal(read_all(wire).at(1).message.tensors, sent.message.tensors, same_bytes));
+}
+
+// A frame of two tensors, with one bit of its header or its table flipped.
+class DamagedFrameTest : public testing::Test {
+ protected:
+  DamagedFrameTest() {
+    const Tensor base = counting_tensor(6);
+    const Tensor matrix = Tensor::wrap(base.data(), {2, 3}, {1, 2}, DType::kInt32);
+    write_all({{.type = ParcelType::kResult, .message = {"body", {matrix, base}}}}, sound_);
+    std::memcpy(&header_, sound_.bytes.data(), sizeof header_);
+  }
+
+  size_t bits() const { return 8 * (sizeof header_ + header_.table_bytes); }
+
+  Loop flipped(size_t bit) const {
     Loop wire(SIZE_MAX);
-    wire.bytes = sound.bytes;
+    wire.bytes = sound_.bytes;
     wire.bytes[bit / 8] = static_cast<char>(wire.bytes[bit / 8] ^ (1 << (bit % 8)));
+    return wire;
+  }
+
+  Loop sound_{SIZE_MAX};
+  detail::FrameHeader header_{};
+};
+
+TEST_F(DamagedFrameTest, EachIsRefusedAtOnce) {
+  for (size_t bit = 0; bit < bits(); ++bit) {
+    Loop wire = flipped(bit);
+    EXPECT_THAT([&] { read_all(wire); }, throws_error(ErrorKind::kFailed, "corrupt")) << bit;
+  }
+}
+
+// As a ring holds from its last lap, and shows if its position is corrupt.
+TEST_F(DamagedFrameTest, SoundFrameIsNotTakenTwice) {
+  sound_.bytes += sound_.bytes;
+  EXPECT_THAT([&] { read_all(sound_); }, throws_error(ErrorKind::kFailed, "corrupt"));
+}
+
+TEST_F(DamagedFrameTest, WithRightChecksumsItGivesAnErrorOrTensorsThatLieInTheirOwnMemory) {
+  int refused = 0;
+  for (size_t bit = 0; bit < bits(); ++bit) {
+    Loop wire = flipped(bit);
+    detail::FrameHeader header{};
+    std::memcpy(&header, wire.bytes.data(), sizeof header);
+    detail::seal(header, wire.bytes.substr(sizeof header, header.table_bytes), 0);
+    std::memcpy(wire.bytes.data(), &header, sizeof header);
     try {
       for (const Parcel& parcel : read_all(wire)) {
         for (const Tensor& tensor : parcel.message.tensors) {

@@ -7,6 +7,7 @@
 #include <bit>
 #include <cmath>
 
+#include "farcall/core/message_limits.h"
 #include "tests/support/throws_error.h"
 
 namespace farcall::test {
@@ -193,6 +194,24 @@ TEST(CodecTest, WhatNestsTooDeeplyToArriveIsRefusedBySender) {
   EXPECT_EQ(describe(Encoded(nested(kMaxNesting)).decode()), describe(nested(kMaxNesting)));
   EXPECT_THAT([] { return Encoded(nested(kMaxNesting + 1)); },
               throws_error(ErrorKind::kInvalidArgument, "levels deep"));
+}
+
+TEST(CodecTest, WhatWouldUnfoldPastTheLimitIsRefusedBeforeMuchIsWritten) {
+  Value doubled = Bytes{std::string(1000, 'x')};
+  for (int i = 0; i < 50; ++i) doubled = Dict{{1, List{doubled, doubled}}};
+  std::string bytes;
+  std::vector<Tensor> tensors;
+  EXPECT_THAT([&] { encode_value(doubled, bytes, tensors); },
+              throws_error(ErrorKind::kInvalidArgument, "less than 4 GiB"));
+  EXPECT_LT(bytes.size(), 2 * kUnmeasuredValueBytes);
+}
+
+TEST(CodecTest, TheTensorAfterTheMillionthIsRefused) {
+  std::vector<Tensor> tensors(kMaxTensorsInMessage - 1, Tensor::of<int>({0}));
+  std::string bytes;
+  encode_value(Tensor::of<int>({1}), bytes, tensors);
+  EXPECT_THAT([&] { encode_value(Tensor::of<int>({2}), bytes, tensors); },
+              throws_error(ErrorKind::kInvalidArgument, "at most 1000000 tensors"));
 }
 
 TEST(CodecTest, ATensorIsListedOnceHoweverManyThereAreAndAcrossValues) {

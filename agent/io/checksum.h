@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+namespace farcall::detail {
+
+// Guards the lengths and ids that give a stream its structure, since a wrong one would leave its
+// reader waiting for ever. It catches accidents, not forgery, and takes a few nanoseconds for a
+// header. `seed` says where in the stream the bytes belong, so that stale ones fail too.
+inline uint32_t checksum(uint64_t seed, const void* data, size_t bytes) {
+  constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;  // The golden ratio, for its irregular bits.
+  uint64_t factor = kOdd;
+  uint64_t sum = (seed + 1) * factor;
+  const auto add = [&](size_t offset, size_t count) {
+    uint64_t word = 0;
+    std::memcpy(&word, static_cast<const char*>(data) + offset, count);
+    factor = factor * kOdd + 2;
+    sum += (word ^ (word >> 32)) * factor;  // Folded, since a product loses the top bits.
+  };
+  const size_t tail = bytes % sizeof(uint64_t);
+  for (size_t offset = 0; offset < bytes - tail; offset += sizeof(uint64_t)) {
+    add(offset, sizeof(uint64_t));
+  }
+  if (tail != 0) add(bytes - tail, tail);
+  return static_cast<uint32_t>(sum >> 32);
+}
+
+}  // namespace farcall::detail

@@ -1,0 +1,152 @@
+"""Past a limit comes a clear refusal, which costs only that call and next to no memory."""
+
+import contextlib
+import mmap
+import re
+import resource
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import farcall as rpc
+from farcall._errors import InvalidArgument
+from farcall.testing import Group
+from support import PRELOAD, echo, options_for, round_trip
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def cap_memory(spare_bytes):
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
+    hard = resource.getrlimit(resource.RLIMIT_AS)[1]
+    resource.setrlimit(
+        resource.RLIMIT_AS, (hard if spare_bytes is None else used + spare_bytes, hard)
+    )
+
+
+@contextlib.contextmanager
+def memory_capped(worker, spare_bytes=256 * MIB):
+    round_trip(np.ones(4 * MIB, np.uint8))  # So that the threads and links are there.
+    rpc.rpc_sync(worker, cap_memory, (spare_bytes,))
+    try:
+        yield
+        assert round_trip(np.ones(4 * MIB, np.uint8)).sum() == 4 * MIB
+    finally:
+        rpc.rpc_sync(worker, cap_memory, (None,))
+
+
+def nested(depth):
+    value = []
+    for _ in range(depth - 1):
+        value = [value]
+    return value
+
+
+def doubled(times):
+    value = [1]
+    for _ in range(times):
+        value = [value, value]
+    return value
+
+
+class Box:
+    def __init__(self, content):
+        self.content = content
+
+
+def huge_tensor():
+    return torch.ones(1).expand(65 * GIB)
+
+
+# Each takes little memory itself: large zeroed objects have pages that are never touched.
+TOO_MUCH = {
+    "torch": (huge_tensor, "256 GiB of tensors, but this one has 260 GiB"),
+    "numpy": (lambda: np.broadcast_to(np.uint8(1), (1 << 40,)), "this one has 1 TiB"),
+    "sum": (lambda: [torch.ones(1).expand(GIB) for _ in range(65)], "256 GiB of tensors"),
+    "boxed tensor": (lambda: Box(huge_tensor()), "256 GiB of tensors"),
+    "bytes": (lambda: bytes(4 * GIB), "less than 4 GiB beside its tensors"),
+    "several bytes": (lambda: [bytes(GIB) for _ in range(5)], "less than 4 GiB"),
+    "boxed bytes": (lambda: Box(bytes(5 * GIB)), "less than 4 GiB"),
+    "rank": (lambda: torch.ones([1] * 65), "65 dimensions cannot be sent: the limit is 64"),
+    "nesting": (lambda: nested(100_000), "Flatten it"),
+}
+
+
+@pytest.mark.parametrize("name", TOO_MUCH)
+@pytest.mark.usefixtures("in_worker0")
+def test_an_argument_past_a_limit_is_refused_before_it_is_copied(name):
+    make, words = TOO_MUCH[name]
+    argument = make()
+    with memory_capped("worker0"), pytest.raises(InvalidArgument, match=words):
+        rpc.rpc_async("worker1", echo, (argument,))
+
+
+@pytest.mark.usefixtures("in_worker0")
+def test_a_broadcast_past_a_limit_is_refused_before_it_is_copied():
+    with memory_capped("worker0"), pytest.raises(InvalidArgument, match="256 GiB"):
+        rpc.rpc_broadcast(["worker1", "worker2"], echo, (huge_tensor(),))
+
+
+@pytest.mark.usefixtures("in_worker0")
+def test_a_result_past_a_limit_fails_only_its_call():
+    with memory_capped("worker1"), pytest.raises(InvalidArgument, match="result.*256 GiB"):
+        rpc.rpc_sync("worker1", huge_tensor)
+
+
+@pytest.mark.parametrize("make", [lambda: doubled(100), lambda: ["x" * MIB] * 10_000])
+@pytest.mark.usefixtures("in_worker0")
+def test_shared_parts_travel_once_to_python_and_are_not_unfolded_for_cpp(make):
+    with memory_capped("worker0"):
+        back = round_trip(make())
+        assert back[0] is back[1]
+        with pytest.raises(InvalidArgument, match="less than 4 GiB"):
+            rpc.rpc_async("worker1", rpc.builtin("echo"), (make(),))
+
+
+@pytest.mark.usefixtures("in_worker0")
+def test_the_limits_of_nesting_and_rank_are_reached_exactly():
+    assert rpc.rpc_sync("worker1", rpc.builtin("echo"), (nested(199),)) == nested(199)
+    with pytest.raises(InvalidArgument, match="200 levels"):
+        rpc.rpc_async("worker1", rpc.builtin("echo"), (nested(200),))
+    assert round_trip(torch.ones([1] * 64)).dim() == 64
+
+
+def zeros(size_bytes, count=1):
+    return [np.zeros(size_bytes // count, np.uint8) for _ in range(count)]
+
+
+@pytest.fixture
+def fresh_group(link):
+    """No idle memory of earlier tests, which a worker would free to make room."""
+    with Group(2, options_for(link), preload=PRELOAD) as group:
+        yield group
+
+
+def test_a_receiver_without_the_memory_fails_that_call_and_keeps_the_link(fresh_group):
+    def fails(words):
+        return pytest.raises(rpc.RpcError, match=re.escape(words))
+
+    def try_both_ways():
+        for count in (1, 4096):  # Many also fill the frame, and fail only part of the way through.
+            with memory_capped("worker1", 96 * MIB):
+                doomed = rpc.rpc_async("worker1", len, (zeros(512 * MIB, count),))
+                assert round_trip(np.arange(MIB))[-1] == MIB - 1
+                with fails("not run: its callee has no memory for 512 MiB"):
+                    doomed.wait()
+        with memory_capped("worker0", 96 * MIB), fails("no memory for a result of 512 MiB"):
+            rpc.rpc_sync("worker1", zeros, (512 * MIB,))
+
+    fresh_group.run(0, try_both_ways)
+
+
+def test_idle_memory_is_given_up_for_a_message_that_needs_it(fresh_group):
+    def send_two_sizes():
+        with memory_capped("worker1", 500 * MIB):
+            for size_bytes in (256 * MIB, 320 * MIB):
+                assert rpc.rpc_sync("worker1", len, (zeros(size_bytes),)) == 1
+                round_trip(None)
+
+    fresh_group.run(0, send_two_sizes)
