@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "farcall/core/relax.h"
+
 namespace farcall::detail {
 namespace {
 
@@ -24,14 +26,6 @@ constexpr microseconds kYieldThatLostATimeSlice{700};
 
 constexpr microseconds kMinRest{500};
 constexpr microseconds kMaxRest{100'000};
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
 
 }  // namespace
 

@@ -11,6 +11,7 @@
 #include "farcall/core/environment.h"
 #include "farcall/core/log.h"
 #include "farcall/core/process.h"
+#include "farcall/core/relax.h"
 
 namespace farcall::detail::jit {
 namespace {
@@ -22,14 +23,6 @@ constexpr int64_t kPiecesPerThread = 8;
 
 // Longer than the gap between two operators of a script, and about what a wake-up costs.
 constexpr std::chrono::microseconds kSpinTime{60};
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
 
 // A number that threads wait on: first by spinning, and then asleep.
 class alignas(64) Signal {
