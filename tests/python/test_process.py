@@ -140,3 +140,24 @@ def test_numpy_needs_no_torch(tmp_path):
         rpc.shutdown()
     """
     assert output_of(tmp_path, program) == "array([0, 2, 4]) array([0, 2, 4])"
+
+
+def test_a_child_can_multiply_though_forked_during_another_threads_first_product(tmp_path):
+    source = """
+        import os, signal, threading, numpy, farcall as rpc
+
+        @rpc.script
+        def square(x):
+            return x @ x
+
+        x = numpy.ones((300, 300))
+        first = threading.Thread(target=square, args=(x,))
+        first.start()
+        while first.is_alive() and b"/libopenblas" not in open("/proc/self/maps", "rb").read():
+            pass
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            os._exit(int(square(x)[0, 0] != 300))
+        print(os.waitpid(child, 0)[1])
+    """
+    assert output_of(tmp_path, source) == "0"

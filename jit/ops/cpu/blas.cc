@@ -1,13 +1,17 @@
 #include "farcall/jit/ops/cpu/blas.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <climits>
 #include <string>
+#include <thread>
 #include <tuple>
 
 #include "farcall/core/log.h"
+#include "farcall/core/process.h"
+#include "farcall/core/time.h"
 
 namespace farcall::detail::jit::cpu {
 namespace {
@@ -30,7 +34,7 @@ struct Routines {
 
 class OpenBlas {
  public:
-  OpenBlas() {
+  void load() {
     library_ = dlopen(kLibraryName, RTLD_LAZY | RTLD_NOLOAD);
     const bool was_loaded = library_ != nullptr;
     if (!was_loaded) library_ = dlopen(kLibraryName, RTLD_LAZY);
@@ -75,10 +79,39 @@ class OpenBlas {
   int (*thread_count_)() = nullptr;
 };
 
-// OpenBLAS and the loader have fork handlers of their own, so a child keeps the parent's.
+std::atomic<bool> is_loading{false};
+
+// A library that is half loaded stays so in the child. This takes no lock and gives up, since
+// before glibc 2.36 the load may itself be waiting for the fork, to register OpenBLAS's handlers.
+void wait_for_load() {
+  const Deadline deadline = deadline_after(std::chrono::seconds(2));
+  while (is_loading && Clock::now() < deadline)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
+[[maybe_unused]] const int kForkHandler = pthread_atfork(wait_for_load, nullptr, nullptr);
+
+// OpenBLAS has fork handlers of its own, so a child keeps the parent's. A plain static would do,
+// but for the child whose parent was in the middle of making it.
 OpenBlas& open_blas() {
-  static auto* const library = new OpenBlas;
-  return *library;
+  static std::atomic<OpenBlas*> library{nullptr};
+  if (OpenBlas* ready = library.load(std::memory_order_acquire)) return *ready;
+  struct Loader {
+    std::mutex mutex;
+  };
+  const std::lock_guard lock(per_process<Loader>().mutex);
+  if (OpenBlas* ready = library) return *ready;
+  auto* made = new OpenBlas;
+  if (is_loading.exchange(true)) {
+    log_warning(
+        "matrix products will be slow, as this process was forked while another thread was "
+        "loading OpenBLAS. Fork before starting threads.");
+  } else {
+    made->load();
+  }
+  library = made;
+  is_loading = false;
+  return *made;
 }
 
 // A matrix as BLAS is told of it.
