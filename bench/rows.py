@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bench.sources import GoogleBenchmark, Program, PythonCrowd, PythonPair, PythonTraining, Source
+from bench.sources import GoogleBenchmark, Program, PythonCrowd, PythonGroup, Source
 from bench.targets import Faster, Target, Under, Within
 from bench.workloads import MIB
 
@@ -42,8 +42,8 @@ def _over(transport: str) -> Iterator[Row]:
     shm = transport == "shm"
 
     def python(workload: str, target: Target | None = None, unit: str = "µs") -> Row:
-        ours = Metric(PythonPair("farcall", transport), workload, "farcall")
-        theirs = Metric(PythonPair(TORCH, transport), workload, "torch RPC")
+        ours = Metric(PythonGroup("farcall", transport, 2), workload, "farcall")
+        theirs = Metric(PythonGroup(TORCH, transport, 2), workload, "torch RPC")
         return Row(f"{transport}/python/{workload}", ours, (theirs,), target, unit)
 
     def beside(row: Row, floors: tuple[Metric, ...], target: Target | None = None) -> Row:
@@ -55,8 +55,8 @@ def _over(transport: str) -> Iterator[Row]:
         return Row(f"{transport}/crowd/{figure}", ours, (theirs,), target)
 
     def training(width: int, target: Target) -> Row:
-        ours = Metric(PythonTraining("farcall", transport), str(width), "farcall")
-        theirs = Metric(PythonTraining(TORCH, transport), str(width), "torch RPC")
+        ours = Metric(PythonGroup("farcall", transport, 3), f"width-{width}", "farcall")
+        theirs = Metric(PythonGroup(TORCH, transport, 3), f"width-{width}", "torch RPC")
         return Row(f"{transport}/training/width-{width}", ours, (theirs,), target)
 
     def cpp(workload: str, *floors: Metric, target: Target | None = None, unit: str = "µs") -> Row:

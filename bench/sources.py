@@ -17,12 +17,13 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from bench.sampling import Samples
-from bench.training import training_step
+from bench.training import AMONG_THREE
 from bench.workloads import BETWEEN_TWO, all_to_all, call_everyone
 from farcall.testing import Group
 
 T = TypeVar("T")
 
+_WORKLOADS = BETWEEN_TWO | AMONG_THREE
 _LOOPBACK = {f"{user}_SOCKET_IFNAME": "lo" for user in ("FARCALL", "TP", "GLOO")}
 
 
@@ -31,16 +32,17 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True)
-class PythonPair:
-    """Two Python workers, of which one calls the other."""
+class PythonGroup:
+    """Python workers, of which the first runs a workload that calls the others."""
 
     library: str
     transport: str
+    size: int
 
     def measure(self, names: list[str], seconds: float) -> dict[str, Samples]:
-        with _python_workers(self.library, self.transport, 2) as group:
+        with _python_workers(self.library, self.transport, self.size) as group:
             return {
-                name: group.run(0, _using, self.library, BETWEEN_TWO[name], seconds)
+                name: group.run(0, _using, self.library, _WORKLOADS[name], seconds)
                 for name in names
             }
 
@@ -61,21 +63,6 @@ class PythonCrowd:
             by_worker = group.run_all(_using, self.library, all_to_all, size, start, window)
         latencies = list(itertools.chain(*by_worker))
         return {"latency": latencies, "per-call": [window * 1e6 / len(latencies)]}
-
-
-@dataclass(frozen=True)
-class PythonTraining:
-    """Three Python workers with a layer each. A name is the layers' width."""
-
-    library: str
-    transport: str
-
-    def measure(self, names: list[str], seconds: float) -> dict[str, Samples]:
-        with _python_workers(self.library, self.transport, 3) as group:
-            return {
-                name: group.run(0, _using, self.library, training_step, int(name), seconds)
-                for name in names
-            }
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """A training step over three workers. `rpc` is farcall or torch.distributed.rpc."""
 
 import importlib
+from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from types import ModuleType
 
@@ -23,7 +25,7 @@ def loss_of(layers: list[torch.nn.Module], x: torch.Tensor, target: torch.Tensor
     return torch.nn.functional.mse_loss(third(second(first(x).relu()).relu()), target)
 
 
-def training_step(rpc: ModuleType, width: int, seconds: float) -> Samples:
+def training_step(width: int, rpc: ModuleType, seconds: float) -> Samples:
     """A context with a forward pass, backward and SGD. This worker has the first layer."""
     package = rpc.__name__.removesuffix(".rpc")
     autograd, nn, optim = (
@@ -68,3 +70,8 @@ def _check(
         torch.autograd.backward(loss)
         optimizer.step()
     torch.testing.assert_close(weights, parameters)
+
+
+AMONG_THREE: dict[str, Callable[[ModuleType, float], Samples]] = {
+    f"width-{width}": partial(training_step, width) for width in (64, 2048)
+}
