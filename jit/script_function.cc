@@ -64,7 +64,7 @@ class ScriptFunction::State final : public Accelerator {
 
   Program program;
   const std::string hash = content_hash(program);
-  Segments segments{program.signature.name, program};
+  Segments segments{program, hash};
   std::atomic<int> last_stage{0};
   std::array<std::atomic<uint64_t>, kCountedStages> calls_by_stage{};
 };

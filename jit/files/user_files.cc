@@ -7,15 +7,44 @@
 
 #include <filesystem>
 #include <random>
+#include <set>
 
 #include "farcall/core/environment.h"
 #include "farcall/core/error.h"
 #include "farcall/jit/files/whole_file.h"
+#include "farcall/jit/fork_safe_mutex.h"
 
 namespace farcall::detail::jit {
 namespace {
 
 constexpr size_t kHintLength = 40;
+
+// A write takes milliseconds, so the writer of a draft that is so old has been killed.
+constexpr std::chrono::minutes kLifeOfADraft{10};
+constexpr std::string_view kDraftMark = ".json.draft-";
+
+// Once for each folder, since that may hold thousands of files.
+void remove_abandoned_drafts(const std::filesystem::path& folder) {
+  struct Swept;
+  {
+    const std::lock_guard lock(ForkSafeMutex<Swept>::get());
+    static auto* const swept = new std::set<std::filesystem::path>;
+    if (!swept->insert(folder).second) return;
+  }
+  const auto abandoned = std::filesystem::file_time_type::clock::now() - kLifeOfADraft;
+  std::error_code error;
+  for (std::filesystem::directory_iterator file(folder, error), end; !error && file != end;
+       file.increment(error)) {
+    const std::string name = file->path().filename();
+    const size_t mark = name.rfind(kDraftMark);
+    if (mark == std::string::npos ||
+        name.find_first_not_of("0123456789abcdef", mark + kDraftMark.size()) != std::string::npos) {
+      continue;
+    }
+    std::error_code gone;
+    if (file->last_write_time(gone) < abandoned && !gone) unlink(file->path().c_str());
+  }
+}
 
 }  // namespace
 
@@ -53,6 +82,7 @@ std::optional<std::string> read_file(const std::string& path) {
 }
 
 void write_file(const std::string& path, std::string_view contents) {
+  remove_abandoned_drafts(std::filesystem::path(path).parent_path());
   const std::string draft = fmt::format("{}.draft-{:x}", path, std::random_device()());
   const Fd file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!file) throw errno_error("making a file");

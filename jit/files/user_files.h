@@ -18,7 +18,8 @@ void make_folder(const std::string& path);
 // Nothing if there is no such file.
 std::optional<std::string> read_file(const std::string& path);
 
-// Nobody sees the file half written, even after a crash.
+// Nobody sees the file half written, even after a crash. The first write to a folder also removes
+// the drafts of JSON files that killed writers left there a while ago.
 void write_file(const std::string& path, std::string_view contents);
 
 // Some of the letters and digits of `text`, to make a file's name recognisable.

@@ -9,10 +9,13 @@
 #include "farcall/core/error.h"
 #include "farcall/core/log.h"
 #include "farcall/jit/codegen/digest.h"
+#include "farcall/jit/codegen/platform.h"
 #include "farcall/jit/files/user_files.h"
 
 namespace farcall::detail::jit {
 namespace {
+
+std::string folder_asked_for() { return environment_variable("FARCALL_SAVE_ARGS"); }
 
 std::string quoted_for_shell(const std::string& word) {
   std::string text = "'";
@@ -25,7 +28,7 @@ std::string quoted_for_shell(const std::string& word) {
 JobSaver::JobSaver(std::shared_ptr<const CompileRecord> record, int stage)
     : record_(std::move(record)),
       stage_(stage),
-      asked_folder_(environment_variable("FARCALL_SAVE_ARGS")),
+      asked_folder_(folder_asked_for()),
       failure_folders_{user_folder("failed"), fmt::format("/tmp/farcall-failed-{}", geteuid())} {}
 
 // A name that is not unique follows from the contents, so a job that fails in every run has one
@@ -42,13 +45,14 @@ std::string JobSaver::save(const std::string& folder, bool is_unique) const {
   return path;
 }
 
-void JobSaver::save_if_asked() const {
+std::string JobSaver::save_if_asked() const {
   try {
-    if (!asked_folder_.empty()) save(asked_folder_, true);
+    if (!asked_folder_.empty()) return save(asked_folder_, true);
   } catch (const Error& error) {
     log_warning(fmt::format("a compile job is not saved in '{}', which FARCALL_SAVE_ARGS names: {}",
                             asked_folder_, error.what()));
   }
+  return {};
 }
 
 std::string JobSaver::save_after_failure() const {
@@ -61,6 +65,18 @@ std::string JobSaver::save_after_failure() const {
     }
   }
   return problem;
+}
+
+SavedMeanwhile::SavedMeanwhile(const std::string& function, const Trace& trace, Device device,
+                               const DeviceLimits& limits) {
+  if (folder_asked_for().empty()) return;
+  auto record = std::make_shared<const CompileRecord>(function, ShapeState(), trace, device,
+                                                      platform_for(device).target(device), limits);
+  path_ = JobSaver(std::move(record), 1).save_if_asked();
+}
+
+SavedMeanwhile::~SavedMeanwhile() {
+  if (!path_.empty()) unlink(path_.c_str());
 }
 
 }  // namespace farcall::detail::jit

@@ -10,8 +10,8 @@ class JobSaver {
   // It reads the environment.
   JobSaver(std::shared_ptr<const CompileRecord> record, int stage);
 
-  // If FARCALL_SAVE_ARGS names a folder.
-  void save_if_asked() const;
+  // If FARCALL_SAVE_ARGS names a folder. Returns the file's path, or "" if there is none.
+  std::string save_if_asked() const;
 
   // Returns a sentence that gives the command to replay it, or says why there is no file.
   std::string save_after_failure() const;
@@ -23,6 +23,20 @@ class JobSaver {
   int stage_;
   std::string asked_folder_;
   std::vector<std::string> failure_folders_;
+};
+
+// If FARCALL_SAVE_ARGS names a folder, a trace has a replay file there for as long as this lives.
+// So a crash while it is being fused leaves that behind.
+class SavedMeanwhile {
+ public:
+  SavedMeanwhile(const std::string& function, const Trace& trace, Device device,
+                 const DeviceLimits& limits);
+  ~SavedMeanwhile();
+  SavedMeanwhile(const SavedMeanwhile&) = delete;
+  SavedMeanwhile& operator=(const SavedMeanwhile&) = delete;
+
+ private:
+  std::string path_;
 };
 
 }  // namespace farcall::detail::jit

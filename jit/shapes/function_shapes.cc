@@ -45,6 +45,27 @@ std::string profile_key(const ScriptSource& source) {
   return digest(words);
 }
 
+// The entries that `names` has too.
+ShapeState part_of(const ShapeState& state, const ShapeState& names) {
+  ShapeState part;
+  for (const auto& entry : names) {
+    if (const auto found = state.find(entry.first); found != state.end()) part.insert(*found);
+  }
+  return part;
+}
+
+// Returns whether that has changed anything.
+bool overwrite(ShapeState& state, const ShapeState& inputs) {
+  bool has_changed = false;
+  for (const auto& [name, input] : inputs) {
+    InputState& own = state[name];
+    if (own == input) continue;
+    own = input;
+    has_changed = true;
+  }
+  return has_changed;
+}
+
 std::string changes(const ShapeState& before, const ShapeState& inputs, const ShapeState& after) {
   std::string text;
   for (const auto& [name, input] : inputs) {
@@ -70,26 +91,51 @@ std::vector<std::string> leaf_names(const Program& program, const Frame& frame) 
   return names;
 }
 
-ShapeState FunctionShapes::learn(const ShapeState& inputs) {
-  const ScriptSource& source = *program_.sources[0];
-  const bool is_static = source.dynamic == false;
-  const std::string key = profile_key(source);
+FunctionShapes::FunctionShapes(const Program& program)
+    : program_(program), key_(profile_key(*program.sources[0])) {}
+
+FunctionShapes::Lesson FunctionShapes::learn(const ShapeState& inputs) {
+  const bool is_static = program_.sources[0]->dynamic == false;
   // Each time, since init_rpc() and other jobs may have brought more.
-  const ShapeState recalled = is_static ? ShapeState() : recall_shapes(key);
+  Recalled recalled = is_static ? Recalled() : recall_shapes(key_);
   std::unique_lock lock(states_mutex());
-  merge_into(state_, recalled);
-  const ShapeState before = state_;
-  if (is_static) {
-    for (const auto& [name, input] : inputs) state_[name] = input;
-  }
-  merge_into(state_, inputs);
-  ShapeState after = state_;
+  merge_into(state_, recalled.own.inputs);
+  merge_into(state_, recalled.shared.inputs);
+  const ShapeState before = part_of(state_, inputs);
+  is_static ? (void)overwrite(state_, inputs) : merge_into(state_, inputs);
+  Lesson lesson{part_of(state_, inputs)};
   lock.unlock();
 
   log_debug(fmt::format("script '{}' gets a new variant: {}", program_.signature.name,
-                        changes(before, inputs, after)));
-  remember_shapes(key, {program_.signature.name, is_static, after});
-  return after;
+                        changes(before, inputs, lesson.state)));
+  if (lesson.state == part_of(recalled.own.inputs, inputs))
+    lesson.variants = std::move(recalled.own.variants);
+  return lesson;
+}
+
+void FunctionShapes::remember(KnownVariants::value_type variant) {
+  if (!job_has_profiles()) return;
+  FunctionProfile function = as_profile();
+  if (!function.is_static) function.variants.insert(std::move(variant));
+  remember_shapes(key_, function);
+}
+
+bool FunctionShapes::keeps_newest_call() const {
+  return program_.sources[0]->dynamic == false && job_has_profiles();
+}
+
+void FunctionShapes::note_static_call(const ShapeState& inputs) {
+  std::unique_lock lock(states_mutex());
+  const bool has_changed = overwrite(state_, inputs);
+  lock.unlock();
+  if (has_changed) postpone_shapes(key_, as_profile());
+  save_postponed_shapes_if_due();
+}
+
+FunctionProfile FunctionShapes::as_profile() const {
+  const std::optional<bool> dynamic = program_.sources[0]->dynamic;
+  const std::lock_guard lock(states_mutex());
+  return {program_.signature.name, dynamic == false, state_, dynamic == true};
 }
 
 }  // namespace farcall::detail::jit

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "farcall/jit/language/machine.h"
-#include "farcall/jit/shapes/shape_state.h"
+#include "farcall/jit/shapes/profile.h"
 
 namespace farcall::detail::jit {
 
@@ -12,15 +12,30 @@ std::vector<std::string> leaf_names(const Program& program, const Frame& frame);
 // The shape state of one script, kept in the job's profiles. Usable from any thread.
 class FunctionShapes {
  public:
-  // The program must outlive it.
-  explicit FunctionShapes(const Program& program) : program_(program) {}
+  struct Lesson {
+    ShapeState state;  // Of those inputs.
+    // The job's earlier variants, unless they were made when less was known.
+    KnownVariants variants;
+  };
 
-  // Takes in inputs that no variant serves. Returns the state to make the next variant from, which
-  // has them all.
-  ShapeState learn(const ShapeState& inputs);
+  // The program must outlive it.
+  explicit FunctionShapes(const Program& program);
+
+  // Takes in inputs that no variant serves, and returns what to make the next one from.
+  Lesson learn(const ShapeState& inputs);
+
+  // Saves all that it has learned, and that variant.
+  void remember(KnownVariants::value_type variant);
+
+  // With dynamic=False a profile has the shapes of the newest call, so each is to be noted.
+  bool keeps_newest_call() const;
+  void note_static_call(const ShapeState& inputs);
 
  private:
+  FunctionProfile as_profile() const;
+
   const Program& program_;
+  const std::string key_;
   ShapeState state_;  // Guarded by one mutex that all scripts share.
 };
 

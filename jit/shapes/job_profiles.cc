@@ -1,7 +1,9 @@
 #include "farcall/jit/shapes/job_profiles.h"
 
+#include <cstdlib>
 #include <set>
 
+#include "farcall/core/blocking.h"
 #include "farcall/core/environment.h"
 #include "farcall/core/error.h"
 #include "farcall/core/log.h"
@@ -10,6 +12,8 @@
 
 namespace farcall::detail::jit {
 namespace {
+
+constexpr std::chrono::seconds kPostponement{1};
 
 struct Setting {
   int64_t rank = 0;
@@ -20,6 +24,11 @@ struct Setting {
 struct Shared {
   std::shared_ptr<const Setting> setting = std::make_shared<const Setting>();
   std::set<std::string> warnings;
+};
+
+struct Postponed {
+  std::map<std::string, FunctionProfile> functions;  // Guarded by the shared mutex.
+  std::atomic<Deadline> due{kNever};
 };
 
 std::mutex& shared_mutex() { return ForkSafeMutex<Shared>::get(); }
@@ -42,6 +51,24 @@ void warn_once(const std::string& text) {
   if (is_new) log_warning(text);
 }
 
+void save_postponed() {
+  Postponed& postponed = per_process<Postponed>();
+  std::unique_lock lock(shared_mutex());
+  const auto functions = std::exchange(postponed.functions, {});
+  postponed.due = kNever;
+  lock.unlock();
+  for (const auto& [key, function] : functions) remember_shapes(key, function);
+}
+
+void save_postponed_at_exit() {
+  set_interrupt_check(nullptr);  // Python has ended.
+  try {
+    save_postponed();
+  } catch (const std::exception& error) {
+    log_warning(error.what());
+  }
+}
+
 }  // namespace
 
 std::vector<ProfileName> profiles_of_this_job(int64_t rank) {
@@ -52,33 +79,55 @@ std::vector<ProfileName> profiles_of_this_job(int64_t rank) {
 }
 
 void set_profile_rank(int64_t rank, ProfileMirror mirror) {
+  save_postponed();
   auto setting = std::make_shared<const Setting>(rank, std::move(mirror));
   const std::lock_guard lock(shared_mutex());
   shared().setting.swap(setting);
 }
 
-ShapeState recall_shapes(const std::string& key) {
+Recalled recall_shapes(const std::string& key) {
   const auto setting = current_setting();
-  ShapeState state;
+  Recalled recalled;
   const auto take_from = [&](const Profile& profile) {
     const auto found = profile.functions.find(key);
-    if (found != profile.functions.end()) merge_into(state, found->second.inputs);
+    if (found != profile.functions.end())
+      (profile.name.rank ? recalled.own : recalled.shared).merge(found->second);
   };
   for (const ProfileName& name : profiles_of_this_job(setting->rank)) {
     take_from(exchange_profile(ProfileFolder::of_this_user(), {name}));
   }
   for (const Profile& profile : setting->mirror.fetched) take_from(profile);
-  return state;
+  return recalled;
 }
 
 void remember_shapes(const std::string& key, const FunctionProfile& function) {
+  Postponed& postponed = per_process<Postponed>();
+  std::unique_lock lock(shared_mutex());
+  postponed.functions.erase(key);
+  lock.unlock();
   const auto setting = current_setting();
   for (const ProfileName& name : profiles_of_this_job(setting->rank)) {
-    const Profile news{name, {{key, function}}};
+    Profile news{name, {{key, function}}};
+    if (!name.rank) news.functions[key].variants.clear();
     if (setting->mirror.send && setting->generation == fork_generation())
       setting->mirror.send(news);
     exchange_profile(ProfileFolder::of_this_user(), news);
   }
+}
+
+void postpone_shapes(const std::string& key, FunctionProfile function) {
+  Postponed& postponed = per_process<Postponed>();
+  // Only now, so that it runs before anything that it uses is destroyed.
+  static std::atomic<bool> has_exit_handler{false};
+  if (!has_exit_handler.exchange(true)) std::atexit(save_postponed_at_exit);
+  const std::lock_guard lock(shared_mutex());
+  postponed.functions[key] = std::move(function);
+  if (postponed.due.load() == kNever) postponed.due = deadline_after(kPostponement);
+}
+
+void save_postponed_shapes_if_due() {
+  const Deadline due = per_process<Postponed>().due;
+  if (due != kNever && Clock::now() >= due) save_postponed();
 }
 
 Profile exchange_profile(const ProfileFolder& folder, const Profile& news) {

@@ -8,6 +8,7 @@
 namespace farcall::detail::jit {
 
 std::vector<ProfileName> profiles_of_this_job(int64_t rank);
+inline bool job_has_profiles() { return !profiles_of_this_job(0).empty(); }
 
 // Where they are kept besides this machine's disk.
 struct ProfileMirror {
@@ -18,11 +19,20 @@ struct ProfileMirror {
 // Until the first call the rank is 0, and there is no mirror.
 void set_profile_rank(int64_t rank, ProfileMirror mirror = {});
 
-// What they all say of the function with that key.
-ShapeState recall_shapes(const std::string& key);
+// What they say of the function with that key.
+struct Recalled {
+  FunctionProfile own;
+  FunctionProfile shared;
+};
+Recalled recall_shapes(const std::string& key);
 
 // It is on disk when this returns, so that a job which is killed keeps it.
 void remember_shapes(const std::string& key, const FunctionProfile& function);
+
+// For what may change with every call. It is saved at exit, or by the first
+// save_postponed_shapes_if_due() that comes a second later.
+void postpone_shapes(const std::string& key, FunctionProfile function);
+void save_postponed_shapes_if_due();
 
 // For a mirror: has `folder` learn the news, and returns that profile. With no news, it just reads.
 Profile exchange_profile(const ProfileFolder& folder, const Profile& news);

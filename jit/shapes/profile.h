@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 
 #include "farcall/jit/shapes/shape_state.h"
 
@@ -14,10 +15,18 @@ struct ProfileName {
   friend bool operator==(const ProfileName&, const ProfileName&) = default;
 };
 
+// Those that a job has made, each by a digest, with the parameters that it leaves open.
+using KnownVariants = std::map<std::string, std::set<int64_t>>;
+
 struct FunctionProfile {
   std::string name;
   bool is_static = false;  // Whether it has dynamic=False.
   ShapeState inputs;
+  bool is_dynamic = false;  // Whether it has dynamic=True.
+  KnownVariants variants;
+
+  // Loses nothing of either.
+  void merge(const FunctionProfile& other);
 
   friend bool operator==(const FunctionProfile&, const FunctionProfile&) = default;
 };
@@ -30,7 +39,7 @@ struct Profile {
   void merge(const Profile& other);
 
   // Takes in what a running job has learned. As merge(), except that in a job's own profile a
-  // static function replaces its entry.
+  // static function replaces its entry, and any function how it is marked.
   void learn(const Profile& news);
 
   friend bool operator==(const Profile&, const Profile&) = default;

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "farcall/core/storage.h"
+#include "farcall/jit/language/program.h"
+#include "farcall/jit/replay/job_saver.h"
 
 namespace farcall::detail::jit {
 namespace {
@@ -44,9 +46,10 @@ Value changed(const Value& real, const InputState& state, size_t leaf, Change ch
 // fails then, or needs other kernels.
 std::optional<std::vector<Fixed>> parameters_after(Change change, const Specimen& specimen,
                                                    std::span<const InputState> leaves) {
-  Frame frame{specimen.frame.place};
+  const Tracing& tracing = specimen.tracing;
+  Frame frame{tracing.frame.place};
   size_t leaf = 0;
-  for (const Value& value : specimen.frame.registers) {
+  for (const Value& value : tracing.frame.registers) {
     frame.registers.push_back(map_leaves(value, [&](const Value& real) {
       const size_t index = leaf++;
       return changed(real, leaves[index], index, change);
@@ -55,11 +58,17 @@ std::optional<std::vector<Fixed>> parameters_after(Change change, const Specimen
   Snapshot snapshot;
   take_snapshot(frame, snapshot);
   std::optional<Traced> traced =
-      trace_segment(specimen.program, frame, snapshot.leaves, specimen.unrolling);
-  if (!traced) return std::nullopt;
-  const Fusion fusion = fuse(std::move(traced->trace), specimen.limits);
-  return fusion.kernels == specimen.fusion.kernels ? std::optional(common_parameters(fusion))
-                                                   : std::nullopt;
+      trace_segment(tracing.program, frame, snapshot.leaves, tracing.unrolling);
+  if (!traced || traced->trace.statements.empty()) return std::nullopt;
+  const SavedMeanwhile saved(tracing.program.signature.name, traced->trace, tracing.device,
+                             tracing.limits);
+  try {
+    const Fusion fusion = tracing.fuser(std::move(traced->trace), tracing.limits);
+    if (fusion.kernels == specimen.fusion.kernels) return common_parameters(fusion);
+  } catch (const std::exception&) {
+    // It is reported if a real call ever has these sizes.
+  }
+  return std::nullopt;
 }
 
 // These are rounded from sizes, so one other size may leave them as they were.

@@ -6,12 +6,21 @@
 
 namespace farcall::detail::jit {
 
-// One call's segment, as it was traced and fused.
-struct Specimen {
+using Fuser = Fusion (*)(Trace trace, const DeviceLimits& limits);
+
+// How one call's segment is traced and fused.
+struct Tracing {
   const Program& program;
   const Frame& frame;
   Unrolling unrolling;
+  Device device;
   DeviceLimits limits;
+  Fuser fuser;
+};
+
+// And what has come of that.
+struct Specimen {
+  const Tracing& tracing;
   const Segment& segment;
   const Fusion& fusion;
 };

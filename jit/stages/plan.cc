@@ -50,9 +50,12 @@ Plan::Plan(Segment segment, Fusion fusion, const Variants::Match& match)
     }
     if (task.matmul) continue;
     task.kernel = match.kernels[task.kernel];
-    for (const auto [parameter, number] : task.arguments.numbers) {
-      if (variant_->fixed[task.kernel][parameter]) segment_.numbers.pin(number);
-    }
+    // A number that is built in is guarded, and need not be passed.
+    std::erase_if(task.arguments.numbers, [&](const auto& use) {
+      const bool is_built_in = variant_->fixed[task.kernel][use.parameter].has_value();
+      if (is_built_in) segment_.numbers.pin(use.number);
+      return is_built_in;
+    });
     for (const auto& phase : fusion.groups[index].phases) elements_ += phase[0].elements();
   }
   std::ranges::sort(inputs_);

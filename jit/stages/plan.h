@@ -23,6 +23,9 @@ class Plan {
   std::optional<List> run(const Executable& executable, std::span<const Value* const> leaves,
                           const List& numbers) const;
 
+  // The inputs that it was made for, if each call that follows it is to note them in a profile.
+  std::optional<ShapeState> shapes_to_keep;
+
  private:
   Segment segment_;
   bool has_kernels_ = false;

@@ -9,21 +9,32 @@ namespace farcall::detail::jit {
 // Makes the plans of one script, and the variants that they need. Usable from any thread.
 class Planner {
  public:
-  // The program must outlive it.
-  explicit Planner(const Program& program);
+  // The program must outlive it. `function_hash` tells it from other closures of its function.
+  explicit Planner(const Program& program, std::string function_hash = {}, Fuser fuser = fuse);
 
-  // Null if the script fails from here on, before it needs any data.
+  // Null if the script fails from here on, before it needs any data. If fusion fails, the plan is
+  // to interpret, and the first time a warning gives the command that replays it.
   std::shared_ptr<const Plan> plan(const Frame& frame, const Snapshot& snapshot);
 
+  // For each call that follows a plan.
+  void note_call(const Plan& plan) {
+    if (plan.shapes_to_keep) shapes_.note_static_call(*plan.shapes_to_keep);
+  }
+
   const Variants& variants() const { return variants_; }
+  bool has_failed() const { return has_failed_; }
 
  private:
-  Variants::Match add_variant(const Specimen& specimen, const Snapshot& snapshot, Trace trace,
-                              Device device);
+  Variants::Match add_variant(const Specimen& specimen, const Snapshot& snapshot);
+  CompileRecord record_of(const Tracing& tracing, const Snapshot& snapshot) const;
+  void report_failure(const Tracing& tracing, const Snapshot& snapshot, const Error& error);
 
   const Program& program_;
+  const std::string function_hash_;
+  const Fuser fuser_;
   FunctionShapes shapes_;
   Variants variants_;
+  std::atomic<bool> has_failed_{false};
 };
 
 }  // namespace farcall::detail::jit

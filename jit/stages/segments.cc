@@ -6,6 +6,7 @@
 
 #include "farcall/core/error.h"
 #include "farcall/core/log.h"
+#include "farcall/jit/language/program.h"
 #include "farcall/jit/stages/plan_table.h"
 #include "farcall/jit/stages/planner.h"
 
@@ -23,7 +24,8 @@ constexpr int kMissesToSkip = 15;
 
 class Segments::State {
  public:
-  State(std::string name, const Program& program) : planner(program), name_(std::move(name)) {}
+  State(const Program& program, std::string function_hash)
+      : planner(program, std::move(function_hash)), name_(program.signature.name) {}
 
   // Null if the rest of the call is to be interpreted.
   std::shared_ptr<const Plan> plan_for(const Frame& frame, const Snapshot& snapshot,
@@ -52,8 +54,8 @@ class Segments::State {
   std::atomic<int> misses_to_skip_{0};
 };
 
-Segments::Segments(std::string name, const Program& program)
-    : state_(std::make_unique<State>(std::move(name), program)) {}
+Segments::Segments(const Program& program, std::string function_hash)
+    : state_(std::make_unique<State>(program, std::move(function_hash))) {}
 
 Segments::~Segments() = default;
 
@@ -64,6 +66,7 @@ Accelerator::Advance Segments::advance(Frame& frame) {
       take_snapshot(frame, snapshot) ? state_->plan_for(frame, snapshot, numbers) : nullptr;
   if (!plan) return {0, kToTheEnd};
 
+  state_->planner.note_call(*plan);
   const Segment& segment = plan->segment();
   const size_t after = segment.ends_for_data ? 1 : 0;
   if (const Variant* variant = plan->variant()) {
@@ -80,6 +83,7 @@ Accelerator::Advance Segments::advance(Frame& frame) {
 }
 
 void Segments::count(ScriptStats& stats) const {
+  stats.failed_jobs += state_->planner.has_failed() ? 1 : 0;
   for (const Variant* variant : state_->planner.variants().all()) {
     ++stats.variants;
     stats.compile_jobs += variant->progression->jobs_sent();

@@ -13,8 +13,8 @@ namespace farcall::detail::jit {
 // forked child.
 class Segments {
  public:
-  // `name` is for the log. The program must outlive this object, and that the compiles it asks for.
-  Segments(std::string name, const Program& program);
+  // The program must outlive this object, and that the compiles it asks for.
+  Segments(const Program& program, std::string function_hash);
   ~Segments();
 
   // Moves the frame past the segment that begins at its place, if the kernels for that are ready,

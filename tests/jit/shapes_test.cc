@@ -3,11 +3,14 @@
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
+#include <csignal>
 #include <filesystem>
 
 #include "farcall/jit/files/user_files.h"
+#include "farcall/jit/language/lowering.h"
 #include "farcall/jit/replay/replay.h"
 #include "farcall/jit/shapes/profile_folder.h"
+#include "farcall/jit/stages/planner.h"
 #include "tests/jit/helpers.h"
 
 namespace farcall::test {
@@ -32,11 +35,12 @@ Profile any_profile() {
         InputState::of(-kInf), state_of({}), state_of({n}), state_of({n, 3}), state_of({3, n}),
         state_of({3, n}, {1, 3}), state_of({3, 3}, {n, 1}));
     const std::string key = *rc::gen::element<std::string>("f", "g");
-    profile.merge({{},
-                   {{key,
-                     {key,
-                      *rc::gen::arbitrary<bool>(),
-                      {{*rc::gen::element<std::string>("x", "y"), input}}}}}});
+    FunctionProfile function{key,
+                             *rc::gen::arbitrary<bool>(),
+                             {{*rc::gen::element<std::string>("x", "y"), input}},
+                             *rc::gen::arbitrary<bool>()};
+    if (n > 0) function.variants[*rc::gen::element<std::string>("a", "b")] = {n, 7};
+    profile.merge({{}, {{key, function}}});
   }
   return profile;
 }
@@ -128,6 +132,61 @@ RC_GTEST_PROP(Replay, AFileWithOtherNumbersGivesSourceOrAnError, ()) {
       RC_ASSERT(std::string(error.what()).find(path) != std::string::npos);
     }
   }
+}
+
+class BrokenFusion : public testing::Test {
+ protected:
+  std::shared_ptr<const Plan> plan(Planner& planner, const Dims& sizes) const {
+    const Frame frame = enter(program, {Tensor::empty(sizes, DType::kFloat32)});
+    Snapshot snapshot;
+    take_snapshot(frame, snapshot);
+    return planner.plan(frame, snapshot);
+  }
+
+  static void expect_one_replay_file(const std::string& folder, const std::string& loop) {
+    const std::vector<fs::path> files(fs::directory_iterator(folder), {});
+    ASSERT_EQ(files.size(), 1);
+    const Replay done = replay(files[0], {.build = false});
+    EXPECT_EQ(done.function, "broken");
+    EXPECT_THAT(done.passes[0].ir, testing::HasSubstr(loop));
+  }
+
+  const Program program = lower({"def broken(x): return x * 2 + 1"});
+};
+
+TEST_F(BrokenFusion, AFailureIsInterpretedAndWarnsOnceWithTheCommandThatReplaysIt) {
+  const std::string folder = user_folder("unfused");
+  EXPECT_TRUE(passes_in_child([&] {
+    setenv("FARCALL_CACHE_DIR", folder.c_str(), 1);
+    Planner planner(program, "", [](Trace, const DeviceLimits&) -> Fusion {
+      throw std::logic_error("a pass went wrong");
+    });
+    testing::internal::CaptureStderr();
+    for (const int64_t size : {5, 6}) {
+      const auto made = plan(planner, {size});
+      EXPECT_TRUE(made->has_kernels() && made->variant() == nullptr);
+    }
+    const std::string log = testing::internal::GetCapturedStderr();
+    EXPECT_THAT(log, testing::HasSubstr("a pass went wrong\nTo see it again, run: farcall replay "
+                                        "--run '" +
+                                        folder + "/failed/broken-"));
+    EXPECT_EQ(log.find("cannot be fused"), log.rfind("cannot be fused"));
+    EXPECT_TRUE(planner.has_failed());
+  }));
+  expect_one_replay_file(folder + "/failed", "over [5]");
+}
+
+TEST_F(BrokenFusion, WithSavingOnACrashLeavesTheTraceThatCausedIt) {
+  const std::string folder = user_folder("crashed");
+  EXPECT_FALSE(passes_in_child([&] {
+    setenv("FARCALL_SAVE_ARGS", folder.c_str(), 1);
+    Planner planner(program, "", [](Trace trace, const DeviceLimits& limits) {
+      if (trace.statements[0].elements() == 7) std::raise(SIGKILL);
+      return fuse(std::move(trace), limits);
+    });
+    for (const int64_t size : {5, 6, 7}) plan(planner, {size});
+  }));
+  expect_one_replay_file(folder, "over [7]");
 }
 
 }  // namespace

@@ -102,6 +102,85 @@ def test_a_static_function_keeps_its_newest_shapes_and_is_never_told_to_be_dynam
     assert machine.run("4x4 3x4", "a") == "2"
 
 
+@pytest.mark.parametrize(
+    ("shapes", "newest"),
+    [("2x4 4x4 2x4", [2, 4]), (" ".join(f"2x{n}" for n in range(2, 14)), [2, 13])],
+)
+def test_the_newest_shapes_are_those_of_a_call_that_needed_no_variant(machine, shapes, newest):
+    machine.run(shapes, "a", False)
+    assert machine.sizes("a") == newest
+
+
+def test_the_newest_shapes_are_saved_while_calls_go_on(machine):
+    machine.program.write_text(PROGRAM + "while True: centre(x)")
+    command = [sys.executable, machine.program, "False", "2x4", "4x4", "2x4"]
+    env = machine.env | {"FARCALL_JOB_ID": "a", "CC": "true"}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as job:
+        try:
+            assert job.stdout.readline() == b"2\n"
+            wait_until(lambda: "[2, 4]" in machine.files()[0].read_text())
+        finally:
+            job.kill()
+
+
+def test_a_function_is_not_told_to_be_dynamic_once_it_is(machine):
+    machine.run("2x3 2x4", "a", FARCALL_SHARED_PROFILE="team")
+    machine.run("2x5", "a", True, FARCALL_SHARED_PROFILE="team")
+    shown = machine.command("show", "a", "team")
+    assert (shown.count("centre (dynamic=True)"), shown.count("Mark it")) == (2, 0)
+    machine.run("2x5", "a")
+    assert "Mark it" in machine.command("show", "a")
+
+
+RESTARTED = """
+import sys, numpy, farcall as rpc
+
+def scaled_by(scale):
+    @rpc.script
+    def window(x):
+        return x[:, -512:] * scale
+
+    @rpc.script
+    def total(x):
+        return x[:, -512:].sum(-1) * scale
+
+    return window, total
+
+used = set()
+for call in sys.argv[2:]:
+    scale, length = map(int, call.split("x"))
+    x = numpy.arange(3.0 * length).reshape(3, length)
+    window, total = scaled_by(scale)
+    assert numpy.array_equal(window(x), x[:, -512:] * scale)
+    assert numpy.array_equal(total(x), x[:, -512:].sum(-1) * scale)
+    used.add(scale)
+scripts = [script for scale in used for script in scaled_by(scale)]
+for script in scripts:
+    script.wait_until_compiled()
+print(sum(script.stats()["compile_jobs"] for script in scripts))
+"""
+
+
+@pytest.mark.parametrize(
+    ("calls", "restarts"),
+    [
+        ("2x600 2x100 2x200", ["2x600 2x100 2x200", "2x200 2x600"]),
+        ("2x30 3x40", ["2x30 3x40", "3x40 2x30"]),
+    ],
+    ids=["clamped sizes", "closures"],
+)
+def test_a_restart_makes_the_variants_that_are_in_the_cache(machine, calls, restarts):
+    machine.program.write_text(RESTARTED)
+    assert machine.run(calls, "a") != "0"
+    assert [machine.run(each, "a", CC="false") for each in restarts] == ["0", "0"]
+
+
+def test_what_other_jobs_have_learned_outweighs_a_variant_of_ones_own(machine):
+    machine.run("2x3", "a", FARCALL_SHARED_PROFILE="team")
+    machine.run("2x4", "b", FARCALL_SHARED_PROFILE="team")
+    assert machine.run("2x3 2x5", "a", FARCALL_SHARED_PROFILE="team") == "1"
+
+
 def test_a_restart_compiles_nothing_whichever_length_comes_first(machine):
     machine.run("8x30 8x41 8x17", "a", COMPILE="variants")
     figures = "variants compile_jobs failed_jobs"
@@ -134,10 +213,17 @@ def test_a_profile_of_the_first_version_serves_even_when_edited_by_hand(machine)
     assert machine.run("2x5 2x6", "sample") == "1"
     edited = json.dumps(json.loads(SAMPLE.read_text()), indent="\t", sort_keys=True)
     path.write_bytes(edited.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert machine.run("2x5 2x6", "sample") == "1"
     (shown,) = json.loads(machine.command("show", "sample", "--json"))
     assert shown.pop("suggestions")
     assert shown == json.loads(SAMPLE.read_text())
+    assert machine.run("2x5 2x6", "sample") == "1"
+
+
+def test_the_optional_keys_of_the_first_version_are_read(machine):
+    sample = SAMPLE.with_name("profile-1-variants.json")
+    (shown,) = json.loads(machine.command("show", str(sample), "--json"))
+    assert [each.split()[0] for each in shown.pop("suggestions")] == ["centre"]
+    assert shown == json.loads(sample.read_text())
 
 
 @pytest.mark.parametrize(
@@ -185,44 +271,66 @@ def test_the_command_lists_shows_merges_and_clears(machine):
 
 
 WRITER = """
-import itertools, linecache, sys, numpy, farcall as rpc
+import itertools, linecache, resource, signal, sys, numpy, farcall as rpc
 
 for count in itertools.count() if sys.argv[2] == "endless" else range(8):
     name = f"f{sys.argv[1]}_{count}"
     text = f"def {name}(x):\\n    return x + 1\\n"
     linecache.cache[name] = (len(text), None, text.splitlines(True), name)
     exec(compile(text, name, "exec"))
-    rpc.script(globals()[name])(numpy.ones(2))
+    script = rpc.script(globals()[name])
+    script(numpy.ones(2))
     print(name, flush=True)
+    if sys.argv[2] == "cut":
+        # The system kills it 100 bytes into its next write, which is of the shared profile.
+        script.wait_until_compiled()
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 """
 
 
 def test_sixteen_writers_of_which_some_are_killed_lose_nothing_that_was_learned(machine):
     env = machine.env | {"FARCALL_SHARED_PROFILE": "team", "CC": "true"}
+    fates = ["endless"] * 3 + ["cut"] * 3 + ["brief"] * 10
     writers = [
         subprocess.Popen(
-            [sys.executable, "-c", WRITER, str(number), "endless" if number < 6 else "brief"],
-            env=env | {"FARCALL_JOB_ID": str(number)},
+            [sys.executable, "-c", WRITER, str(number), fate],
+            env=env | {"FARCALL_JOB_ID": "" if fate == "cut" else str(number)},
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
         )
-        for number in range(16)
+        for number, fate in enumerate(fates)
     ]
     learned = set()
     try:
-        for number, writer in enumerate(writers[:6]):
+        for number, writer in enumerate(writers[:3]):
             learned.add(writer.stdout.readline().strip())
-            time.sleep(number * 0.003)  # So that the kills fall at different points of a write.
+            time.sleep(number * 0.003)  # So that the kills fall at different points.
             writer.kill()
         for writer in writers:
             learned.update(writer.communicate(timeout=120)[0].split("\n")[:-1])
     finally:
         for writer in writers:
             writer.kill()
+    assert [writer.returncode for writer in writers[3:]] == [-signal.SIGXFSZ] * 3 + [0] * 10
+    drafts = machine.folder.glob("profiles/team-*.draft-*")
+    assert [draft.stat().st_size for draft in drafts].count(100) == 3
     (profile,) = json.loads(machine.command("show", "--json", "team"))
     assert len(learned) >= 86
     assert learned <= {function["name"] for function in profile["functions"].values()}
+
+
+def test_a_draft_goes_once_its_writer_cannot_be_alive(machine):
+    folder = machine.folder / "profiles"
+    folder.mkdir()
+    ages = {"a.json.draft-1f": 3600, "a.json.draft-2f": 0, "a.json.draft-of-mine": 3600}
+    for name, age in ages.items():
+        (folder / name).touch()
+        os.utime(folder / name, (time.time() - age,) * 2)
+    machine.run("2x3", "a")
+    assert [(folder / name).exists() for name in ages] == [False, True, True]
 
 
 @rpc.script

@@ -12,6 +12,12 @@ from farcall import RpcError, _core
 from farcall._commands.table import print_table, printable
 
 
+def _mark_of(function: dict[str, Any]) -> str:
+    if function["static"]:
+        return " (dynamic=False)"
+    return " (dynamic=True)" if function.get("dynamic") else ""
+
+
 class Profile:
     def __init__(self, path: Path) -> None:
         text, self._shapes = _core.read_profile(bytes(path))
@@ -32,7 +38,7 @@ class Profile:
             f"{function['name']} became dynamic in {', '.join(inputs)}. Mark it"
             " @farcall.script(dynamic=True), and it starts so without a profile."
             for key, function in self.functions.items()
-            if not function["static"] and (inputs := self.dynamic_inputs(key))
+            if not _mark_of(function) and (inputs := self.dynamic_inputs(key))
         ]
 
     def summary(self) -> dict[str, Any]:
@@ -117,7 +123,7 @@ def _show(arguments: argparse.Namespace) -> None:
         place = "shared" if profile.rank is None else f"rank {profile.rank}"
         print(f"{printable(profile.name)}, {place}:")
         rows = (
-            (function["name"] + " (dynamic=False)" * function["static"], *entry)
+            (function["name"] + _mark_of(function), *entry)
             for key, function in profile.functions.items()
             for entry in profile.shapes(key).items()
         )
