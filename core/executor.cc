@@ -86,14 +86,16 @@ size_t Executor::startable() const {
   return spawned_.size() + std::min<size_t>(queue_.size(), std::max(0, max_running_ - running_));
 }
 
+// One at a time: each summons the next as it takes a task. So a backlog of quick tasks, as on a
+// busy machine, is gone before it has cost a thread for each.
 void Executor::summon_threads() {
-  const size_t wanted = startable();
-  if (wanted == 0) return;
+  if (startable() == 0) return;
   work_arrived_.notify_one();
+  if (free_threads_ != 0) return;
   try {
-    for (; free_threads_ < wanted; ++free_threads_, ++threads_) {
-      start_thread("farcall-worker", [self = shared_from_this()] { self->work(); });
-    }
+    start_thread("farcall-worker", [self = shared_from_this()] { self->work(); });
+    ++free_threads_;
+    ++threads_;
   } catch (const std::system_error& error) {
     log_warning(std::string("calls wait, because no further thread can start: ") + error.what());
   }
@@ -110,7 +112,7 @@ void Executor::work() {
     source.pop_front();
     --free_threads_;
     running_ += counted ? 1 : 0;
-    if (startable() != 0) work_arrived_.notify_one();
+    summon_threads();
     lock.unlock();
     if (counted) {
       run_counted(std::move(task));
