@@ -3,4 +3,8 @@
 # The modules of this package that are trials: see trial.py.
 TRIALS = [
     "huge_tensor",
+    "many_tensors",
+    "cpp_group",
+    "python_group",
+    "flat_memory",
 ]

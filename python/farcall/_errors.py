@@ -30,7 +30,7 @@ class Cancelled(RpcError):
 
 
 class Overloaded(RpcError):
-    """The call was not sent. Try again when others have finished."""
+    """The call was not run. Try again when others have finished."""
 
     __module__ = "farcall"
 

@@ -1,0 +1,2 @@
+add_executable(farcall-stress-worker native/all_to_all.cc native/long_runs.cc native/worker.cc)
+target_link_libraries(farcall-stress-worker PRIVATE farcall)
