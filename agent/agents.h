@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "farcall/core/device_map.h"
 #include "farcall/core/fd.h"
@@ -12,17 +13,17 @@ namespace farcall::detail {
 struct GroupSettings {
   std::string name;
   int rank = 0;
-  int world_size = 1;
+  std::optional<int> world_size;  // None for a dynamic group.
   std::string init_method;
-  Duration join_timeout{};  // Zero for none.
-  Duration heartbeat_limit = std::chrono::seconds(60);
+  Duration join_timeout{};                              // Zero for none.
+  Duration heartbeat_limit = std::chrono::seconds(60);  // Zero for none.
   int max_running_handlers = 1;
   std::map<std::string, DeviceMap> device_maps;
   bool shared_memory = true;
   bool multi_lane = true;
 };
 
-// Returns when the whole group has joined.
+// Returns when the whole group has joined, or when a dynamic one has admitted this worker.
 std::shared_ptr<Agent> join_group(const GroupSettings& settings);
 
 // A private group of two, on the ends of a socket pair, in which only the first calls the second.

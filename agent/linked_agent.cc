@@ -2,15 +2,15 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
+#include "farcall/agent/group/group.h"
+#include "farcall/agent/io/heartbeat.h"
 #include "farcall/core/blocking.h"
 #include "farcall/core/host_memory.h"
 
 namespace farcall::detail {
 namespace {
-
-// Silence is counted in checks and not in time, so that a worker that was itself paused does not
-// wake up to find all its peers dead.
-constexpr int kMaxSilentChecks = 30;
 
 // How long close() waits for handlers that are still running.
 constexpr std::chrono::milliseconds kHandlerGraceTime{500};
@@ -22,7 +22,7 @@ LinkedAgent::LinkedAgent(std::shared_ptr<LinkContext> context, std::shared_ptr<N
     : context_(std::move(context)),
       network_(std::move(network)),
       settings_(std::move(settings)),
-      link_by_rank_(settings_.members.size()) {}
+      link_by_rank_(directory().is_dynamic() ? 0 : directory().whole_group().size()) {}
 
 // What it gives the loop may point to it, since close() stops the loop.
 void LinkedAgent::start(RequestCallback callback, std::shared_ptr<Lending> lending) {
@@ -30,12 +30,25 @@ void LinkedAgent::start(RequestCallback callback, std::shared_ptr<Lending> lendi
   context_->lending = std::move(lending);
   context_->reactor->start();
   network_->start(std::bind_front(&LinkedAgent::make_serving_link, this));
-  context_->loop->post([this] { keep_house(); });
+  const Heartbeat heartbeat(settings_.heartbeat_limit);
+  heartbeat.repeat(*context_->loop, [this, heartbeat] {
+    for (const auto& link : all_links()) link->check_pulse(heartbeat.patience_of_links());
+    trim_host_memory();
+  });
+  if (!settings_.group) return;
+  const auto forget = [context = context_.get()](const std::vector<int>& gone) {
+    // Elsewhere, since dropping a value may run users' code.
+    context->callbacks->post([lending = context->lending, gone] { lending->forget(gone); });
+  };
+  settings_.group->serve({std::bind_front(&LinkedAgent::on_gone, this),
+                          std::bind_front(&LinkedAgent::is_clear_of, this), forget});
 }
 
-Future LinkedAgent::call(int rank, Message request, const CallSettings& settings) {
-  CallingLink* link = link_by_rank_[rank].load(std::memory_order_acquire);
-  return (link != nullptr ? *link : open_calling_link(rank)).call(std::move(request), settings);
+Future LinkedAgent::call(int peer, Message request, const CallSettings& settings) {
+  CallingLink* link =
+      link_by_rank_.empty() ? nullptr : link_by_rank_[peer].load(std::memory_order_acquire);
+  if (link != nullptr) return link->call(std::move(request), settings);
+  return call_under_lock(peer, std::move(request), settings);
 }
 
 void LinkedAgent::post_handler(Task task) { context_->handlers->post(std::move(task)); }
@@ -44,21 +57,31 @@ void LinkedAgent::post_after(Duration delay, Task task) {
   context_->loop->post_at(Clock::now() + delay, std::move(task));
 }
 
-CallingLink& LinkedAgent::open_calling_link(int rank) {
+Future LinkedAgent::call_under_lock(int peer, Message request, const CallSettings& settings) {
   std::unique_lock lock(mutex_);
-  if (CallingLink* link = link_by_rank_[rank]) return *link;
-  const auto map = settings_.device_maps.find(rank);
-  const auto link = std::make_shared<CallingLink>(
-      context_, members()[rank], map == settings_.device_maps.end() ? DeviceMap() : map->second);
-  calling_links_.push_back(link);
-  link_by_rank_[rank] = link.get();
-  const bool closed = closed_;
+  if (closed_) return Future::failed(closed_error());
+  if (const std::optional<Error> gone = directory().why_gone(peer)) return Future::failed(*gone);
+  if (departing_.contains(peer) && !settings.housekeeping) {
+    return Future::failed(
+        {ErrorKind::kPeerLost, fmt::format("worker '{}' is lost: it is shutting down.",
+                                           directory().with_serial(peer).name)});
+  }
+  const bool is_new = !calling_links_.contains(peer);
+  if (is_new) {
+    const WorkerInfo& info = directory().with_serial(peer);
+    const auto map = settings_.device_maps.find(info.name);
+    calling_links_.emplace(
+        peer, std::make_shared<CallingLink>(
+                  context_, info, map == settings_.device_maps.end() ? DeviceMap() : map->second));
+  }
+  const std::shared_ptr<CallingLink> link = calling_links_.at(peer);
+  if (!link_by_rank_.empty()) link_by_rank_[peer] = link.get();
   lock.unlock();
-  closed ? link->close(closed_error()) : network_->open(link);
-  return *link;
+  if (is_new) network_->open(link);
+  return link->call(std::move(request), settings);
 }
 
-std::shared_ptr<Link> LinkedAgent::make_serving_link(int rank) {
+std::shared_ptr<Link> LinkedAgent::make_serving_link(int peer) {
   const auto forget = [weak = weak_from_this()](ServingLink& link) {
     if (const auto self = weak.lock()) {
       const std::lock_guard lock(self->mutex_);
@@ -67,16 +90,31 @@ std::shared_ptr<Link> LinkedAgent::make_serving_link(int rank) {
   };
   const std::lock_guard lock(mutex_);
   if (closed_) throw closed_error();
-  auto link = std::make_shared<ServingLink>(context_, members()[rank], forget);
+  if (const std::optional<Error> gone = directory().why_gone(peer)) throw Error(*gone);
+  auto link = std::make_shared<ServingLink>(context_, directory().with_serial(peer), forget);
   serving_links_.emplace(link.get(), link);
   return link;
 }
 
-void LinkedAgent::keep_house() {
-  for (const auto& link : all_links()) link->check_pulse(kMaxSilentChecks);
-  trim_host_memory();
-  context_->loop->post_at(Clock::now() + settings_.heartbeat_limit / kMaxSilentChecks,
-                          [this] { keep_house(); });
+void LinkedAgent::on_gone(int peer) {
+  const Error error = *directory().why_gone(peer);
+  for (const auto& link : all_links()) {
+    if (link->peer().serial == peer) link->close_when_dry(error);
+  }
+  const std::lock_guard lock(mutex_);
+  if (!link_by_rank_.empty()) link_by_rank_[peer] = nullptr;
+  departing_.erase(peer);
+}
+
+bool LinkedAgent::is_clear_of(const std::vector<int>& gone) {
+  for (const auto& link : all_links()) {
+    if (!link->is_closed() && std::ranges::binary_search(gone, link->peer().serial)) return false;
+  }
+  if (directory().is_dynamic()) {
+    const std::lock_guard lock(mutex_);
+    for (const int peer : gone) calling_links_.erase(peer);
+  }
+  return std::ranges::none_of(gone, [&](int peer) { return context_->lending->owes(peer); });
 }
 
 std::optional<uint64_t> LinkedAgent::calls_if_quiet() const {
@@ -87,8 +125,7 @@ std::optional<uint64_t> LinkedAgent::calls_if_quiet() const {
 
 size_t LinkedAgent::pending_calls() const {
   size_t count = 0;
-  for (const CallingLink* link : link_by_rank_)
-    count += link != nullptr ? link->pending_calls() : 0;
+  for (const auto& link : calling_links()) count += link->pending_calls();
   return count;
 }
 
@@ -98,24 +135,65 @@ Traffic LinkedAgent::traffic() const {
   return traffic;
 }
 
+std::vector<int> LinkedAgent::callers() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<int> peers;
+  peers.reserve(serving_links_.size());
+  for (const auto& [key, link] : serving_links_) peers.push_back(link->peer().serial);
+  return peers;
+}
+
+std::vector<Future> LinkedAgent::unanswered_calls() const {
+  std::vector<Future> calls;
+  for (const auto& link : calling_links()) link->add_unanswered_calls(calls);
+  return calls;
+}
+
+std::vector<Future> LinkedAgent::stop_calling(int peer) {
+  std::unique_lock lock(mutex_);
+  departing_.insert(peer);
+  const auto found = calling_links_.find(peer);
+  const std::shared_ptr<CallingLink> link = found != calling_links_.end() ? found->second : nullptr;
+  lock.unlock();
+  std::vector<Future> calls;
+  if (link) link->add_unanswered_calls(calls);
+  return calls;
+}
+
+void LinkedAgent::disband() {
+  if (settings_.group) settings_.group->disband();
+}
+
 void LinkedAgent::close() {
   {
     const std::lock_guard lock(mutex_);
     if (std::exchange(closed_, true)) return;
   }
   for (const auto& link : all_links()) link->close(closed_error());
+  if (settings_.group) settings_.group->leave();
   context_->reactor->stop();
   context_->loop->stop();
   network_->close();
+  if (settings_.group) settings_.group->close();
   const Deadline deadline = Clock::now() + (ThreadDuty::any() ? Duration() : kHandlerGraceTime);
   for (const auto& executor : {context_->unpacking, context_->callbacks, context_->handlers}) {
     executor->stop(deadline);
   }
 }
 
+std::vector<std::shared_ptr<CallingLink>> LinkedAgent::calling_links() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<CallingLink>> links;
+  links.reserve(calling_links_.size());
+  for (const auto& [peer, link] : calling_links_) links.push_back(link);
+  return links;
+}
+
 std::vector<std::shared_ptr<Link>> LinkedAgent::all_links() const {
   const std::lock_guard lock(mutex_);
-  std::vector<std::shared_ptr<Link>> links(calling_links_.begin(), calling_links_.end());
+  std::vector<std::shared_ptr<Link>> links;
+  links.reserve(calling_links_.size() + serving_links_.size());
+  for (const auto& [peer, link] : calling_links_) links.push_back(link);
   for (const auto& [key, link] : serving_links_) links.push_back(link);
   return links;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <unordered_map>
+#include <unordered_set>
 
 #include "farcall/agent/link/calling_link.h"
 #include "farcall/agent/link/serving_link.h"
@@ -8,47 +9,59 @@
 
 namespace farcall::detail {
 
+class Group;
+
 // The real Agent: a calling link to each member, opened on first use, and a serving link for each
-// that has called. A calling link is never replaced, so a peer's loss is final. Make it with
+// that has called. A calling link is never replaced, so its loss is final. Make it with
 // std::make_shared.
 class LinkedAgent final : public Agent, public std::enable_shared_from_this<LinkedAgent> {
  public:
   struct Settings {
-    std::vector<WorkerInfo> members;
-    int own_rank = 0;
-    std::unordered_map<int, DeviceMap> device_maps;  // By rank.
+    std::shared_ptr<Directory> directory;
+    std::map<std::string, DeviceMap> device_maps;
     Duration heartbeat_limit = std::chrono::seconds(60);
+    std::shared_ptr<Group> group;  // With none, only its own links tell it of a death.
   };
 
   LinkedAgent(std::shared_ptr<LinkContext> context, std::shared_ptr<Network> network,
               Settings settings);
 
-  const WorkerInfo& self() const override { return settings_.members[settings_.own_rank]; }
-  const std::vector<WorkerInfo>& members() const override { return settings_.members; }
+  Directory& directory() const override { return *settings_.directory; }
   void start(RequestCallback callback, std::shared_ptr<Lending> lending) override;
-  Future call(int rank, Message request, const CallSettings& settings) override;
+  Future call(int peer, Message request, const CallSettings& settings) override;
   void post_handler(Task task) override;
   void post_after(Duration delay, Task task) override;
   std::optional<uint64_t> calls_if_quiet() const override;
   size_t pending_calls() const override;
   Traffic traffic() const override;
+  std::vector<int> callers() const override;
+  std::vector<Future> unanswered_calls() const override;
+  std::vector<Future> stop_calling(int peer) override;
+  void disband() override;
   void close() override;
 
  private:
-  CallingLink& open_calling_link(int rank);
-  std::shared_ptr<Link> make_serving_link(int rank);
+  Future call_under_lock(int peer, Message request, const CallSettings& settings);
+  std::shared_ptr<Link> make_serving_link(int peer);
+  std::vector<std::shared_ptr<CallingLink>> calling_links() const;
   std::vector<std::shared_ptr<Link>> all_links() const;
-  void keep_house();
   Error closed_error() const;
+
+  // For the loop.
+  void on_gone(int peer);
+  bool is_clear_of(const std::vector<int>& gone);
 
   const std::shared_ptr<LinkContext> context_;
   const std::shared_ptr<Network> network_;
   const Settings settings_;
-  std::vector<std::atomic<CallingLink*>> link_by_rank_;  // So that a call takes no lock here.
+
+  // In a group of fixed size, so that a call takes no lock here. Such a group keeps its links.
+  std::vector<std::atomic<CallingLink*>> link_by_rank_;
 
   mutable std::mutex mutex_;  // Guards all below. No link is used under it.
-  std::vector<std::shared_ptr<CallingLink>> calling_links_;
+  std::unordered_map<int, std::shared_ptr<CallingLink>> calling_links_;
   std::unordered_map<ServingLink*, std::shared_ptr<ServingLink>> serving_links_;
+  std::unordered_set<int> departing_;
   bool closed_ = false;
 };
 

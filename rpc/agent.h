@@ -8,9 +8,9 @@
 
 #include "farcall/core/executor.h"
 #include "farcall/core/future.h"
+#include "farcall/rpc/directory.h"
 #include "farcall/rpc/message.h"
 #include "farcall/rpc/traffic.h"
-#include "farcall/rpc/worker_info.h"
 
 namespace farcall::detail {
 
@@ -27,6 +27,10 @@ class IncomingCall {
   bool abandoned() const { return abandoned_.load(); }
   void abandon() { abandoned_ = true; }
 
+  // Set before abandon(), if that is the reason for it.
+  bool caller_is_lost() const { return caller_is_lost_.load(); }
+  void lose_caller() { caller_is_lost_ = true; }
+
   bool cancelled() const {
     return abandoned() || (deadline_ != kNever && Clock::now() > deadline_);
   }
@@ -40,6 +44,7 @@ class IncomingCall {
   const WorkerInfo caller_;
   const Deadline deadline_;
   std::atomic<bool> abandoned_{false};
+  std::atomic<bool> caller_is_lost_{false};
   std::shared_ptr<void> turn_;
 };
 
@@ -50,11 +55,13 @@ inline Error unwanted_call_error() {
           "the call timed out before it could run. Pass a longer timeout, or 0 for none."};
 }
 
-// Runs a request, with the streams current that its tensors arrived on. Its future is the reply.
+// Runs a request, with the streams current that its tensors arrived on, and may take from it what
+// it has finished with. Its future is the reply.
 using RequestCallback =
-    std::function<Future(const std::shared_ptr<IncomingCall>& call, const Message& request)>;
+    std::function<Future(const std::shared_ptr<IncomingCall>& call, Message& request)>;
 
-// Keeps account of the RRefs in messages. Called from any thread, with no lock held.
+// Keeps account of the RRefs in messages. Members go by their serials. Called from any thread, with
+// no lock held.
 class Lending {
  public:
   using LoanId = uint32_t;  // Never zero.
@@ -65,10 +72,16 @@ class Lending {
   virtual void check(const References& references) const = 0;
 
   // For a message that is now sure to arrive, unless its receiver is lost.
-  virtual LoanId lend(References references) = 0;
+  virtual LoanId lend(int borrower, References references) = 0;
 
   // For every such message that arrives, whether or not it will be decoded.
   virtual std::shared_ptr<ReferenceReader> borrow(int lender, LoanId loan) = 0;
+
+  // Whether a handle here still depends on that member, whose messages have stopped. Never blocks.
+  virtual bool owes(int gone) const = 0;
+
+  // Lets go of all that is kept for those members. Called once no live member owes any of them.
+  virtual void forget(const std::vector<int>& gone) = 0;
 };
 
 struct CallSettings {
@@ -82,13 +95,13 @@ struct CallSettings {
   uint64_t sequence = 0;
 };
 
-// Carries calls between the members of a group. Usable from any thread.
+// Carries calls between the members of a group, which go by their serials. Usable from any thread.
 class Agent {
  public:
   virtual ~Agent() = default;
 
-  virtual const WorkerInfo& self() const = 0;
-  virtual const std::vector<WorkerInfo>& members() const = 0;  // By rank.
+  virtual Directory& directory() const = 0;
+  const WorkerInfo& self() const { return directory().self(); }
 
   // Begins to serve. Requests that came earlier have waited.
   virtual void start(RequestCallback callback, std::shared_ptr<Lending> lending) = 0;
@@ -97,7 +110,7 @@ class Agent {
   // and nothing is sent twice. Device tensors are read after the work now on the current streams.
   // Blocks while the peer has too many of our calls, except on the runtime's own threads, where the
   // call fails with kOverloaded instead.
-  virtual Future call(int rank, Message request, const CallSettings& settings) = 0;
+  virtual Future call(int peer, Message request, const CallSettings& settings) = 0;
 
   // Runs `task` as a handler, on another thread.
   virtual void post_handler(Task task) = 0;
@@ -113,6 +126,15 @@ class Agent {
   virtual size_t pending_calls() const = 0;
 
   virtual Traffic traffic() const = 0;
+
+  // For a departure: the members that have called this one, and the calls that this one awaits,
+  // housekeeping aside. The last gives only those to `peer`, and fails later ones with kPeerLost.
+  virtual std::vector<int> callers() const = 0;
+  virtual std::vector<Future> unanswered_calls() const = 0;
+  virtual std::vector<Future> stop_calling(int peer) = 0;
+
+  // The whole group is about to close, so that nobody's end is news any more.
+  virtual void disband() = 0;
 
   // Fails the pending calls and all later ones with kCancelled, and ends its threads, waiting only
   // briefly for one that is in a handler. It must be called, and may be called again.

@@ -9,9 +9,9 @@ namespace farcall::detail {
 // one job share one compile. It reads the environment.
 void add_compile_service(Services& services);
 
-// A future of the Bytes that jit::run_compile_job() returns on one of the workers with these ranks.
-// Everybody who has the same job and ranks asks the same worker, and then the same next one if that
-// fails or dies.
-Future compile_remotely(const std::shared_ptr<Agent>& agent, std::vector<int> ranks, Bytes job);
+// A future of the Bytes that jit::run_compile_job() returns on one of the workers with these
+// serials. Everybody who has the same job and workers asks the same worker, and then the same next
+// one if that fails or dies.
+Future compile_remotely(const std::shared_ptr<Agent>& agent, std::vector<int> workers, Bytes job);
 
 }  // namespace farcall::detail

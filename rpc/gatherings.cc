@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "farcall/core/future_state.h"
 #include "farcall/rpc/call.h"
 
@@ -41,19 +43,28 @@ Future all_or_error(const std::vector<Future>& values, const std::vector<Future>
 
 void Gatherings::add_services(Services& services) {
   add_service(services, kTakeService,
-              [self = weak_from_this()](const std::vector<int>& ranks, int64_t number) {
-                const int taker = current_call().caller().id;
-                return std::shared_ptr(self)->slot({ranks, number}, taker).future();
+              [self = weak_from_this()](const std::vector<int>& serials, int64_t number) {
+                const int taker = current_call().caller().serial;
+                return std::shared_ptr(self)->slot({serials, number}, taker).future();
               });
 }
 
-List Gatherings::gather(const std::vector<int>& ranks, const Value& own, Duration timeout) {
+List Gatherings::gather(const std::vector<int>& serials, const Value& own, Duration timeout) {
   std::unique_lock lock(mutex_);
-  const Step step{ranks, (steps_taken_[ranks] += kStepsPerGathering)};
+  const Step step{serials, (steps_taken_[serials] += kStepsPerGathering)};
   lock.unlock();
   // The leader's goes through a call too, so that the list holds a copy that nobody changes.
-  slot(step, ranks[0]).set_value(own);
-  return ranks[0] == agent_->self().id ? lead(step, timeout) : follow(step, timeout);
+  slot(step, serials[0]).set_value(own);
+  return serials[0] == agent_->self().serial ? lead(step, timeout) : follow(step, timeout);
+}
+
+void Gatherings::forget(const std::vector<int>& gone) {
+  decltype(slots_) dropped;
+  const std::lock_guard lock(mutex_);
+  for (auto next = slots_.begin(); next != slots_.end();) {
+    const auto slot = next++;
+    if (std::ranges::count(gone, slot->first.second) != 0) dropped.insert(slots_.extract(slot));
+  }
 }
 
 void Gatherings::close() {
@@ -64,8 +75,8 @@ void Gatherings::close() {
 
 // No call is cancelled, so that each slot is emptied when its member does come.
 List Gatherings::lead(const Step& step, Duration timeout) {
-  const std::span followers = std::span(step.ranks).subspan(1);
-  const std::vector<Future> calls = take_from(step.ranks, step);
+  const std::span followers = std::span(step.serials).subspan(1);
+  const std::vector<Future> calls = take_from(step.serials, step);
   const std::vector<Future> receipts = take_from(followers, step.next());
   Value values;
   try {
@@ -75,22 +86,23 @@ List Gatherings::lead(const Step& step, Duration timeout) {
     all.value();
     values = wait_all(calls);
   } catch (...) {
-    for (const int rank : followers) slot(step, rank).set_error(current_error());
+    for (const int serial : followers) slot(step, serial).set_error(current_error());
     throw;
   }
-  for (const int rank : followers) slot(step, rank).set_value(values);
+  for (const int serial : followers) slot(step, serial).set_value(values);
   const Deadline deadline = deadline_after(timeout);
   for (const Future& receipt : receipts) receipt.wait_until(deadline);
   return values.items();
 }
 
 List Gatherings::follow(const Step& step, Duration timeout) {
-  const int leader = step.ranks[0];
+  const int leader = step.serials[0];
   const Future gathered = take_from({&leader, 1}, step)[0];
   try {
     if (!gathered.wait_until(deadline_after(timeout))) {
-      throw timeout_error(fmt::format("'{}' to gather them", agent_->members()[leader].name),
-                          timeout);
+      throw timeout_error(
+          fmt::format("'{}' to gather them", agent_->directory().with_serial(leader).name),
+          timeout);
     }
   } catch (...) {
     withdraw(step);
@@ -112,24 +124,25 @@ void Gatherings::withdraw(const Step& step) {
   refusal.set_error(error);
   {
     const std::lock_guard lock(mutex_);
-    const auto untaken = slots_.find({step, step.ranks[0]});
+    const auto untaken = slots_.find({step, step.serials[0]});
     if (untaken != slots_.end()) std::swap(untaken->second, refusal);
   }
-  slot(step.next(), step.ranks[0]).set_error(error);
+  slot(step.next(), step.serials[0]).set_error(error);
 }
 
 std::vector<Future> Gatherings::take_from(std::span<const int> givers, const Step& step) const {
-  const List args{to_value(step.ranks), step.number};
+  const List args{to_value(step.serials), step.number};
   std::vector<Future> calls;
   calls.reserve(givers.size());
-  for (const int rank : givers) calls.push_back(call_service(*agent_, rank, kTakeService, args));
+  for (const int serial : givers)
+    calls.push_back(call_service(*agent_, serial, kTakeService, args));
   return calls;
 }
 
 std::string Gatherings::missing(const Step& step, const std::vector<Future>& calls) const {
   std::vector<std::string_view> names;
   for (size_t i = 0; i < calls.size(); ++i) {
-    if (!calls[i].done()) names.emplace_back(agent_->members()[step.ranks[i]].name);
+    if (!calls[i].done()) names.emplace_back(agent_->directory().with_serial(step.serials[i]).name);
   }
   return fmt::format("'{}'", fmt::join(names, "', '"));
 }
@@ -137,8 +150,9 @@ std::string Gatherings::missing(const Step& step, const std::vector<Future>& cal
 Promise Gatherings::slot(const Step& step, int taker) {
   const std::lock_guard lock(mutex_);
   if (auto found = slots_.extract({step, taker})) return std::move(found.mapped());
-  const Promise& made = slots_[{step, taker}];
+  Promise made;
   made.future().state()->mark_read();
+  if (!agent_->directory().why_gone(taker)) slots_.emplace(std::pair(step, taker), made);
   return made;
 }
 

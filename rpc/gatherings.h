@@ -10,7 +10,7 @@ namespace farcall::detail {
 // all_gather(), and barrier(), which gathers nothing. The n-th gathering of a set of members on one
 // of them matches the n-th of that set on the others.
 //
-// The member of lowest rank leads. It takes each member's value, each takes the list from it, and
+// The member of lowest serial leads. It takes each member's value, each takes the list from it, and
 // it takes their receipts, lest it exit too soon. So every wait is a call to the worker waited for,
 // and ends with that worker's death. Usable from any thread; make it with std::make_shared.
 class Gatherings : public std::enable_shared_from_this<Gatherings> {
@@ -20,19 +20,22 @@ class Gatherings : public std::enable_shared_from_this<Gatherings> {
   // What the other members call on this one.
   void add_services(Services& services);
 
-  // `ranks` are in rising order, and include this worker's. The values come in that order.
-  List gather(const std::vector<int>& ranks, const Value& own, Duration timeout);
+  // `serials` are in rising order, and include this worker's. The values come in that order.
+  List gather(const std::vector<int>& serials, const Value& own, Duration timeout);
+
+  // Drops what those members will never take.
+  void forget(const std::vector<int>& gone);
 
   void close();
 
  private:
   struct Step {
-    std::vector<int> ranks;
+    std::vector<int> serials;
     int64_t number;
 
-    Step next() const { return {ranks, number + 1}; }
+    Step next() const { return {serials, number + 1}; }
     bool operator<(const Step& other) const {
-      return std::tie(number, ranks) < std::tie(other.number, other.ranks);
+      return std::tie(number, serials) < std::tie(other.number, other.serials);
     }
   };
 

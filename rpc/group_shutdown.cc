@@ -34,12 +34,13 @@ void GroupShutdown::wait(Deadline deadline) {
   int leader = 0;
   while (leader < agent_->self().id && !ask(leader, leader + 1, kAwaitStop, deadline)[0]) ++leader;
   if (leader == agent_->self().id) lead(deadline);
+  agent_->disband();
   may_stop_.try_set_value({});
 }
 
 void GroupShutdown::lead(Deadline deadline) {
   const int first = agent_->self().id + 1;
-  const auto end = static_cast<int>(agent_->members().size());
+  const auto end = static_cast<int>(agent_->directory().whole_group().size());
   ask(first, end, kAwaitAsked, deadline);
 
   Backoff backoff(deadline);
@@ -67,7 +68,7 @@ GroupShutdown::Answers GroupShutdown::ask(int first_rank, int end_rank, const ch
   Answers answers;
   std::vector<std::string_view> late;
   for (const Future& call : calls) {
-    const WorkerInfo& member = agent_->members()[first_rank++];
+    const WorkerInfo& member = agent_->directory().ranked(first_rank++);
     if (!call.wait_until(deadline)) {
       late.emplace_back(member.name);
     } else {

@@ -5,7 +5,8 @@
 
 namespace farcall::detail {
 
-// Finds the moment when a group may stop: every live member has asked to, and no call is in flight.
+// Finds the moment when a group of fixed size may stop: every live member has asked to, and no call
+// is in flight.
 //
 // The live member of lowest rank leads. It waits for all to ask, then polls them until two rounds
 // in a row find each one quiet and with the same count of calls, which shows that at some instant

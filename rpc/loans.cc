@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "farcall/rpc/call.h"
 #include "farcall/rpc/rref_handle.h"
 #include "farcall/rpc/worker_state.h"
 
@@ -23,15 +24,16 @@ class Loans::Debt final : public ReferenceReader, public std::enable_shared_from
       : loans_(std::move(loans)), lender_(lender), id_(id) {}
 
   ~Debt() override {
-    loans_->note([&] { loans_->notices_[lender_].repaid.emplace_back(id_); });
+    loans_->note([&] {
+      --loans_->debts_[lender_];
+      loans_->notices_[lender_].repaid.emplace_back(id_);
+    });
   }
 
   std::shared_ptr<const Reference> read(Reference::Address address) override {
     std::shared_ptr<WorkerState> worker(loans_->worker_);
-    if (address.id > INT64_MAX || address.owner < 0 ||
-        address.owner >= std::ssize(worker->agent().members())) {
-      throw Error(ErrorKind::kFailed, "a message holds a malformed RRef");
-    }
+    if (address.id > INT64_MAX) throw Error(ErrorKind::kFailed, "a message holds a malformed RRef");
+    worker->directory().with_serial(address.owner);  // It throws if there can be no such member.
     auto handle = std::make_shared<RRefHandle>(std::move(worker), address, shared_from_this());
     loans_->note([&] { loans_->notices_[address.owner].to_count.emplace_back(handle); });
     return handle;
@@ -47,8 +49,9 @@ void Loans::add_services(Services& services) {
   const auto on_notices = [self = weak_from_this(), worker = worker_](
                               const List& to_count, const List& released, const List& repaid) {
     const std::shared_ptr<OwnedValues> owned = std::shared_ptr(worker)->owned();
-    for (const Value& id : to_count) owned->hold(id.as_int());
-    for (const Value& id : released) owned->release(id.as_int());
+    const int holder = current_call().caller().serial;
+    for (const Value& id : to_count) owned->hold(id.as_int(), holder);
+    for (const Value& id : released) owned->release(id.as_int(), holder);
     std::shared_ptr(self)->on_repaid(repaid);
   };
   add_service(services, kNoticesService, on_notices);
@@ -67,19 +70,40 @@ void Loans::check(const References& references) const {
   }
 }
 
-Lending::LoanId Loans::lend(References references) {
+Lending::LoanId Loans::lend(int borrower, References references) {
   for (const auto& reference : references) {
     auto handle = std::static_pointer_cast<const RRefHandle>(reference);
     if (handle->begins_to_share_creation()) note([&] { lent_unmade_.emplace_back(handle); });
   }
   const std::lock_guard lock(mutex_);
   while (++last_loan_ == 0 || loans_.contains(last_loan_)) continue;
-  if (!closed_) loans_[last_loan_].swap(references);
+  if (!closed_ && !forgotten_.contains(borrower)) {
+    loans_[last_loan_] = {borrower, std::move(references)};
+  }
   return last_loan_;
 }
 
 std::shared_ptr<ReferenceReader> Loans::borrow(int lender, LoanId loan) {
+  const std::lock_guard lock(mutex_);
+  ++debts_[lender];
   return std::make_shared<Debt>(shared_from_this(), lender, loan);
+}
+
+bool Loans::owes(int gone) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = debts_.find(gone);
+  return found != debts_.end() && found->second != 0;
+}
+
+void Loans::forget(const std::vector<int>& gone) {
+  if (const auto worker = worker_.lock()) worker->forget(gone);
+  decltype(loans_) forgiven;  // Dropped after the lock.
+  const std::lock_guard lock(mutex_);
+  forgotten_.insert(gone.begin(), gone.end());
+  for (auto next = loans_.begin(); next != loans_.end();) {
+    const auto loan = next++;
+    if (forgotten_.contains(loan->second.borrower)) forgiven.insert(loans_.extract(loan));
+  }
 }
 
 void Loans::release(Reference::Address address) {
@@ -149,7 +173,7 @@ void Loans::on_repaid(const List& loans) {
   const std::lock_guard lock(mutex_);
   for (const Value& id : loans) {
     auto loan = loans_.extract(from_value<LoanId>(id));
-    if (loan) returned.push_back(std::move(loan.mapped()));
+    if (loan) returned.push_back(std::move(loan.mapped().references));
   }
 }
 

@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "farcall/core/process.h"
 #include "farcall/rpc/services.h"
@@ -21,8 +22,11 @@ class WorkerState;
 // loans leads to a counted one.
 //
 // None of this holds up a call. Notices wait a moment and travel in batches, and a handle that is
-// gone by then, like most of a handler's arguments, is never counted at all. Usable from any
-// thread; make it with std::make_shared.
+// gone by then, like most of a handler's arguments, is never counted at all.
+//
+// A chain may lead through a member that has died. So its counts are released, and the loans to it
+// forgiven, only once no live member owes it anything. Usable from any thread; make it with
+// std::make_shared.
 class Loans final : public Lending, public std::enable_shared_from_this<Loans> {
  public:
   explicit Loans(std::weak_ptr<WorkerState> worker) : worker_(std::move(worker)) {}
@@ -31,8 +35,10 @@ class Loans final : public Lending, public std::enable_shared_from_this<Loans> {
   void add_services(Services& services);
 
   void check(const References& references) const override;
-  LoanId lend(References references) override;
+  LoanId lend(int borrower, References references) override;
   std::shared_ptr<ReferenceReader> borrow(int lender, LoanId loan) override;
+  bool owes(int gone) const override;
+  void forget(const std::vector<int>& gone) override;
 
   // For the end of a counted handle.
   void release(Reference::Address address);
@@ -44,6 +50,11 @@ class Loans final : public Lending, public std::enable_shared_from_this<Loans> {
 
  private:
   class Debt;
+
+  struct Loan {
+    int borrower = 0;
+    References references;
+  };
 
   // What one peer is to be told.
   struct Notices {
@@ -62,9 +73,11 @@ class Loans final : public Lending, public std::enable_shared_from_this<Loans> {
   const uint32_t generation_ = fork_generation();
 
   mutable std::mutex mutex_;  // Guards all below. No handle is dropped under it.
-  std::unordered_map<LoanId, References> loans_;
+  std::unordered_map<LoanId, Loan> loans_;
   LoanId last_loan_ = 0;
-  std::map<int, Notices> notices_;  // By rank.
+  std::unordered_map<int, size_t> debts_;  // How many, by lender.
+  std::unordered_set<int> forgotten_;
+  std::map<int, Notices> notices_;  // By peer.
   std::vector<std::shared_ptr<const RRefHandle>> lent_unmade_;
   bool send_is_due_ = false;
   bool closed_ = false;

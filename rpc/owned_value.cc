@@ -26,6 +26,10 @@ void OwnedValue::fail(const Error& error) {
   admit_waiters();
 }
 
+void OwnedValue::fail_unless_made(const Error& error) {
+  if (outcome_.try_set_error(error)) admit_waiters();
+}
+
 Value OwnedValue::use() {
   {
     const std::lock_guard lock(mutex_);

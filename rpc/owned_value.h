@@ -20,6 +20,7 @@ class OwnedValue : public std::enable_shared_from_this<OwnedValue> {
   // This even takes the place of a value, since every holder must see the same as the one whose
   // creating call timed out just too soon. An earlier error stays.
   void fail(const Error& error);
+  void fail_unless_made(const Error& error);
 
   // Complete once it has an outcome, which use() then gives.
   Future made() const { return outcome_.future(); }

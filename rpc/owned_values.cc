@@ -1,11 +1,22 @@
 #include "farcall/rpc/owned_values.h"
 
+#include <fmt/core.h>
+
+#include "farcall/rpc/rref_id.h"
+
 namespace farcall::detail {
 namespace {
 
 Error closed_error() {
   return {ErrorKind::kCancelled,
           "this RRef's value went with its owner's shutdown. Fetch it before that."};
+}
+
+Error creator_lost_error(const std::string& name) {
+  return {ErrorKind::kPeerLost,
+          fmt::format("RRef creation failed: worker '{}', which called remote(), was lost before "
+                      "the value was made",
+                      name)};
 }
 
 }  // namespace
@@ -19,7 +30,8 @@ Future OwnedValues::keep(const std::shared_ptr<IncomingCall>& call, const Handli
                          const Future& result) {
   std::unique_lock lock(mutex_);
   // A creator who has given up may have released already, and a new entry would stay for ever.
-  const bool is_wanted = !closed_ && (!call->cancelled() || entries_.contains(*handling.keep_as));
+  const bool is_wanted = !closed_ && (entries_.contains(*handling.keep_as) ||
+                                      (!call->cancelled() && !is_orphan(*handling.keep_as)));
   std::shared_ptr<OwnedValue> kept = is_wanted ? entry(*handling.keep_as).value : nullptr;
   lock.unlock();
   return result.then(
@@ -29,7 +41,10 @@ Future OwnedValues::keep(const std::shared_ptr<IncomingCall>& call, const Handli
           // As far as a caller who still listens can tell, this is its own time-out.
           const Error late(ErrorKind::kTimeout,
                            "the call timed out, or its caller left, before its result was made");
-          if (kept) kept->fail(as_creation_error(late));
+          if (kept) {
+            kept->fail(call->caller_is_lost() ? creator_lost_error(call->caller().name)
+                                              : as_creation_error(late));
+          }
           throw Error(late);
         }
         kept->settle(done, limit);
@@ -39,20 +54,55 @@ Future OwnedValues::keep(const std::shared_ptr<IncomingCall>& call, const Handli
 
 std::shared_ptr<OwnedValue> OwnedValues::at(RRefId id) {
   const std::lock_guard lock(mutex_);
+  if (is_orphan(id)) throw orphan_error(id);
   return entry(id).value;
 }
 
-void OwnedValues::hold(RRefId id) {
+void OwnedValues::hold(RRefId id, int holder) {
   const std::lock_guard lock(mutex_);
-  ++entry(id).handles;
+  if (forgotten_.contains(holder) || is_orphan(id)) return;
+  ++entry(id).other_handles;
+  ++other_handles_[holder][id];
 }
 
-void OwnedValues::release(RRefId id) {
+// A holder's handles to one value are all alike, so the creator's own is simply its last.
+void OwnedValues::release(RRefId id, int holder) {
   std::unique_lock lock(mutex_);
   const auto found = entries_.find(id);
-  if (found == entries_.end() || --found->second.handles != 0) return;
+  if (found == entries_.end() || forgotten_.contains(holder)) return;
+  auto& counts = other_handles_[holder];
+  if (const auto count = counts.find(id); count != counts.end()) {
+    --found->second.other_handles;
+    if (--count->second == 0) counts.erase(count);
+  } else if (holder == creator_of(id)) {
+    found->second.creator_holds = false;
+  }
+  if (found->second.is_held()) return;
   const auto released = entries_.extract(found);
   lock.unlock();
+}
+
+void OwnedValues::forget(const std::vector<int>& gone) {
+  std::vector<std::pair<RRefId, std::shared_ptr<OwnedValue>>> bereft;
+  decltype(entries_) released;
+  std::unique_lock lock(mutex_);
+  if (closed_) return;
+  for (const int holder : gone) {
+    forgotten_.insert(holder);
+    for (const auto& [id, count] : other_handles_[holder]) entries_.at(id).other_handles -= count;
+    other_handles_.erase(holder);
+  }
+  for (auto next = entries_.begin(); next != entries_.end();) {
+    const auto each = next++;
+    auto& [id, kept] = *each;
+    if (kept.creator_holds && forgotten_.contains(creator_of(id))) {
+      kept.creator_holds = false;
+      bereft.emplace_back(id, kept.value);
+    }
+    if (!kept.is_held()) released.insert(entries_.extract(each));
+  }
+  lock.unlock();
+  for (const auto& [id, value] : bereft) value->fail_unless_made(orphan_error(id));
 }
 
 void OwnedValues::close() {
@@ -66,6 +116,15 @@ void OwnedValues::close() {
 size_t OwnedValues::size() const {
   const std::lock_guard lock(mutex_);
   return entries_.size();
+}
+
+// With no entry and no creator, it has no value and never will.
+bool OwnedValues::is_orphan(RRefId id) const {
+  return !closed_ && forgotten_.contains(creator_of(id)) && !entries_.contains(id);
+}
+
+Error OwnedValues::orphan_error(RRefId id) const {
+  return creator_lost_error(std::shared_ptr(agent_)->directory().with_serial(creator_of(id)).name);
 }
 
 OwnedValues::Entry& OwnedValues::entry(RRefId id) {

@@ -2,6 +2,7 @@
 
 #include <mutex>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "farcall/rpc/owned_value.h"
 
@@ -25,8 +26,12 @@ class OwnedValues {
   // Throws after close(), as does hold().
   std::shared_ptr<OwnedValue> at(RRefId id);
 
-  void hold(RRefId id);
-  void release(RRefId id);
+  // `holder` is a serial.
+  void hold(RRefId id, int holder);
+  void release(RRefId id, int holder);
+
+  // Releases the handles of those members, and fails the values that they have left unmade.
+  void forget(const std::vector<int>& gone);
 
   // Releases all, and keeps nothing from now on.
   void close();
@@ -36,14 +41,21 @@ class OwnedValues {
  private:
   struct Entry {
     std::shared_ptr<OwnedValue> value;
-    size_t handles = 1;
+    bool creator_holds = true;
+    size_t other_handles = 0;
+
+    bool is_held() const { return creator_holds || other_handles != 0; }
   };
 
   Entry& entry(RRefId id);
+  bool is_orphan(RRefId id) const;
+  Error orphan_error(RRefId id) const;
 
   const std::weak_ptr<Agent> agent_;  // Which holds this, through its request callback.
   mutable std::mutex mutex_;          // Guards all below. No value is dropped under it.
   std::unordered_map<RRefId, Entry> entries_;
+  std::unordered_map<int, std::unordered_map<RRefId, size_t>> other_handles_;  // By holder.
+  std::unordered_set<int> forgotten_;
   bool closed_ = false;
 };
 

@@ -11,8 +11,8 @@ constexpr const char* kProfileService = "farcall.profile";
 constexpr std::chrono::seconds kFetchPatience{5};
 
 // The name travels beside the text, since JSON would mend one that is not UTF-8.
-Future exchange(Agent& agent, int rank, const jit::Profile& news) {
-  return call_service(agent, rank, kProfileService,
+Future exchange(Agent& agent, int peer, const jit::Profile& news) {
+  return call_service(agent, peer, kProfileService,
                       {Bytes{news.name.text}, jit::write_profile(news)});
 }
 
@@ -29,16 +29,19 @@ void add_profile_service(Services& services) {
 }
 
 jit::ProfileMirror mirror_profiles(const std::shared_ptr<Agent>& agent, int own_rank,
-                                   const std::vector<int>& ranks) {
+                                   const std::vector<std::string>& names) {
   std::vector<Future> answers;
   for (const jit::ProfileName& name : jit::profiles_of_this_job(own_rank)) {
-    for (const int rank : ranks) answers.push_back(exchange(*agent, rank, {name}));
+    for (const int peer : agent->directory().serials_of(names)) {
+      answers.push_back(exchange(*agent, peer, {name}));
+    }
   }
-  jit::ProfileMirror mirror{{}, [weak = std::weak_ptr(agent), ranks](const jit::Profile& news) {
-                              const std::shared_ptr<Agent> living = weak.lock();
-                              for (size_t i = 0; living && i < ranks.size(); ++i)
-                                exchange(*living, ranks[i], news);
-                            }};
+  const auto send = [weak = std::weak_ptr(agent), names](const jit::Profile& news) {
+    const std::shared_ptr<Agent> living = weak.lock();
+    if (!living) return;
+    for (const int peer : living->directory().serials_of(names)) exchange(*living, peer, news);
+  };
+  jit::ProfileMirror mirror{{}, send};
   const Deadline deadline = deadline_after(kFetchPatience);
   for (const Future& answer : answers) {
     if (!answer.wait_until(deadline)) answer.cancel();

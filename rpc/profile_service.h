@@ -9,9 +9,9 @@ namespace farcall::detail {
 // It reads the environment.
 void add_profile_service(Services& services);
 
-// Fetches this job's profiles from the workers with those ranks, and waits a few seconds at most
+// Fetches this job's profiles from the workers with those names, and waits a few seconds at most
 // for that. One that fails is left out.
 jit::ProfileMirror mirror_profiles(const std::shared_ptr<Agent>& agent, int own_rank,
-                                   const std::vector<int>& ranks);
+                                   const std::vector<std::string>& names);
 
 }  // namespace farcall::detail

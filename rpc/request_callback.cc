@@ -110,8 +110,9 @@ RequestCallback make_request_callback(const std::shared_ptr<WorkerState>& worker
   const auto server = std::make_shared<const Server>(
       Server{worker->agent().self().name, std::move(services), worker});
   return [server, owned = worker->owned()](const std::shared_ptr<IncomingCall>& call,
-                                           const Message& message) {
+                                           Message& message) {
     Request request = decode_request(message);
+    message.borrower.reset();  // Or else a slow handler would hold up the loan's repayment.
     const Handling handling = request.handling;
     const Future result = handling.on_value ? run_on_value(call, std::move(request), server)
                                             : run(call, std::move(request), *server);

@@ -16,7 +16,9 @@ List with_first(const RRef& rref, Arguments args) {
 
 }  // namespace
 
-const WorkerInfo& RRef::owner() const { return handle().worker().member(handle_->address().owner); }
+const WorkerInfo& RRef::owner() const {
+  return handle().worker().directory().with_serial(handle_->address().owner);
+}
 
 bool RRef::is_owner() const { return handle().is_owner(); }
 
@@ -28,13 +30,13 @@ Value RRef::to_here(std::optional<Duration> timeout) const {
 Value RRef::local_value() const { return handle().await_local({}); }
 
 Future RRef::rpc_async(const Target& target, Arguments args, const CallOptions& options) const {
-  return handle().worker().call(owner().id, target, with_first(*this, args), options,
+  return handle().worker().call(handle_->address().owner, target, with_first(*this, args), options,
                                 {.on_value = true});
 }
 
 RRef RRef::remote(const Target& target, Arguments args, const CallOptions& options) const {
-  return handle().worker().remote(owner().id, target, with_first(*this, args), options,
-                                  {.on_value = true});
+  return handle().worker().remote(handle_->address().owner, target, with_first(*this, args),
+                                  options, {.on_value = true});
 }
 
 bool RRef::operator==(const RRef& other) const {

@@ -30,14 +30,18 @@ void RRefHandle::add_services(Services& services, const WorkerState& worker) {
   });
 }
 
-bool RRefHandle::is_owner() const { return address().owner == worker_->agent().self().id; }
+bool RRefHandle::is_owner() const { return address().owner == worker_->agent().self().serial; }
 
 std::shared_ptr<OwnedValue> RRefHandle::owned_value() const {
   if (is_owner()) return worker_->owned()->at(address().id);
+  worker_->require_usable();
+  if (const std::optional<Error> gone = worker_->directory().why_gone(address().owner)) {
+    throw Error(*gone);
+  }
   throw Error(ErrorKind::kInvalidArgument,
               fmt::format("local_value() works only on the RRef's owner, which is worker '{}'. Use "
                           "to_here() for a copy.",
-                          worker_->member(address().owner).name));
+                          worker_->directory().with_serial(address().owner).name));
 }
 
 Value RRefHandle::await_local(Duration timeout) const {
@@ -114,10 +118,11 @@ void RRefHandle::await_creation(Deadline deadline, Duration timeout) const {
 }
 
 void RRefHandle::throw_not_made(Duration timeout) const {
-  throw Error(ErrorKind::kTimeout,
-              fmt::format("the wait timed out: worker '{}' has not made this RRef's value within "
-                          "{:g} s. Pass a longer timeout, or 0 for none.",
-                          worker_->member(address().owner).name, seconds(timeout)));
+  throw Error(
+      ErrorKind::kTimeout,
+      fmt::format("the wait timed out: worker '{}' has not made this RRef's value within "
+                  "{:g} s. Pass a longer timeout, or 0 for none.",
+                  worker_->directory().with_serial(address().owner).name, seconds(timeout)));
 }
 
 }  // namespace farcall::detail

@@ -35,11 +35,12 @@ class WorkerHost : public jit::Host {
 
   Future call_remote(jit::RemoteCall call) override {
     const std::shared_ptr<WorkerState> state = worker();
-    const WorkerInfo& to =
-        call.to.kind() == Value::Kind::kInt
-            ? state->member(static_cast<int>(std::clamp<int64_t>(call.to.as_int(), -1, INT32_MAX)))
-            : state->member(call.to.as_string());
-    return state->call(to.id, target_of(call), call.args, {call.timeout, std::move(call.kwargs)});
+    const WorkerInfo& to = call.to.kind() == Value::Kind::kInt
+                               ? state->directory().ranked(static_cast<int>(
+                                     std::clamp<int64_t>(call.to.as_int(), -1, INT32_MAX)))
+                               : state->directory().named(call.to.as_string());
+    return state->call(to.serial, target_of(call), call.args,
+                       {call.timeout, std::move(call.kwargs)});
   }
 
   Future to_here(const Value& rref, std::optional<Duration> timeout) override {

@@ -4,8 +4,8 @@
 
 namespace farcall::detail {
 
-Future call_service(Agent& agent, int rank, const char* name, Arguments args) {
-  Future answer = agent.call(rank, encode_request(builtin(name), args, {}), {.housekeeping = true});
+Future call_service(Agent& agent, int peer, const char* name, Arguments args) {
+  Future answer = agent.call(peer, encode_request(builtin(name), args, {}), {.housekeeping = true});
   answer.state()->mark_read();
   return answer;
 }

@@ -18,6 +18,6 @@ void add_service(Services& services, const char* name, F function) {
 }
 
 // Never blocks, and has no time-out. The error of a peer that is gone may be left unread.
-Future call_service(Agent& agent, int rank, const char* name, Arguments args = {});
+Future call_service(Agent& agent, int peer, const char* name, Arguments args = {});
 
 }  // namespace farcall::detail

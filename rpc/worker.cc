@@ -14,40 +14,59 @@ void Worker::start() { state_->start(); }
 const WorkerInfo& Worker::info() const { return state_->agent().self(); }
 
 const WorkerInfo& Worker::info(WorkerName worker) const {
-  return std::visit([&](auto key) -> const WorkerInfo& { return state_->member(key); },
-                    worker.value_);
+  const detail::Directory& directory = state_->directory();
+  if (const auto* name = std::get_if<std::string_view>(&worker.value_)) {
+    return directory.named(*name);
+  }
+  if (const int* rank = std::get_if<int>(&worker.value_)) return directory.ranked(*rank);
+  const auto [rank, serial] = std::get<WorkerName::Start>(worker.value_);
+  if (serial < 0 || !directory.is_dynamic()) return directory.ranked(rank);
+  // If the ranks differ, the info is of an earlier group.
+  const WorkerInfo& found = directory.with_serial(serial);
+  return found.id == rank || found.id < 0 || rank < 0 ? found : directory.ranked(rank);
 }
 
-const std::vector<WorkerInfo>& Worker::members() const { return state_->agent().members(); }
+std::vector<WorkerInfo> Worker::members() const {
+  state_->require_usable();
+  return state_->directory().live();
+}
+
+std::function<void()> Worker::watch_members(MemberWatcher watcher) const {
+  state_->require_usable();
+  return state_->directory().watch(std::move(watcher));
+}
 
 Future Worker::rpc_async(WorkerName to, const Target& target, Arguments args,
                          const CallOptions& options) const {
-  return state_->call(info(to).id, target, args, options);
+  return state_->call(info(to).serial, target, args, options);
 }
 
 RRef Worker::remote(WorkerName to, const Target& target, Arguments args,
                     const CallOptions& options) const {
-  return state_->remote(info(to).id, target, args, options);
+  return state_->remote(info(to).serial, target, args, options);
 }
 
 std::vector<Future> Worker::rpc_broadcast(const std::vector<WorkerName>& to, const Target& target,
                                           Arguments args, const CallOptions& options) const {
-  return state_->broadcast(ranks_of(to), target, args, options);
+  return state_->broadcast(serials_of(to), target, args, options);
 }
 
 RRef Worker::make_rref(Value value) const { return state_->make_rref(std::move(value)); }
 
 List Worker::all_gather(const Value& value, const GatherOptions& options) const {
-  std::vector<int> ranks = ranks_of(options.workers);
-  if (ranks.empty()) ranks = ranks_of({members().begin(), members().end()});
-  return state_->all_gather(value, std::move(ranks), options.timeout);
+  state_->require_usable();
+  std::vector<int> serials = serials_of(options.workers);
+  if (serials.empty()) {
+    for (const WorkerInfo& each : state_->directory().whole_group()) serials.push_back(each.serial);
+  }
+  return state_->all_gather(value, std::move(serials), options.timeout);
 }
 
-std::vector<int> Worker::ranks_of(const std::vector<WorkerName>& workers) const {
-  std::vector<int> ranks;
-  ranks.reserve(workers.size());
-  for (const WorkerName worker : workers) ranks.push_back(info(worker).id);
-  return ranks;
+std::vector<int> Worker::serials_of(const std::vector<WorkerName>& workers) const {
+  std::vector<int> serials;
+  serials.reserve(workers.size());
+  for (const WorkerName worker : workers) serials.push_back(info(worker).serial);
+  return serials;
 }
 
 // Through a pointer of its own: whoever sees the effects may drop this worker before it returns.

@@ -20,7 +20,7 @@ class Agent;
 class WorkerState;
 }  // namespace detail
 
-// A worker's name or rank, as an argument. It does not own the name.
+// A worker's name, rank or info, as an argument. It does not own the name.
 class WorkerName {
  public:
   // NOLINTBEGIN(google-explicit-constructor): callers write "server", 1 or an info.
@@ -28,12 +28,16 @@ class WorkerName {
   WorkerName(std::string_view name) : value_(name) {}
   WorkerName(const std::string& name) : value_(std::string_view(name)) {}
   WorkerName(int rank) : value_(rank) {}
-  WorkerName(const WorkerInfo& info) : value_(info.id) {}
+  WorkerName(const WorkerInfo& info) : value_(Start{info.id, info.serial}) {}
   // NOLINTEND(google-explicit-constructor)
 
  private:
   friend class Worker;
-  std::variant<std::string_view, int> value_;
+  struct Start {
+    int rank;
+    int serial;
+  };
+  std::variant<std::string_view, int, Start> value_;
 };
 
 struct GatherOptions {
@@ -43,6 +47,7 @@ struct GatherOptions {
 
 struct ShutdownOptions {
   // Whether to go on serving until every live worker has asked to stop, and no call is in flight.
+  // In a dynamic group: until the calls that this worker makes and serves have ended.
   bool graceful = true;
   Duration timeout{};  // Zero for none.
 };
@@ -53,8 +58,12 @@ struct ShutdownOptions {
 class Worker {
  public:
   const WorkerInfo& info() const;
-  const WorkerInfo& info(WorkerName worker) const;  // Throws if there is no such member.
-  const std::vector<WorkerInfo>& members() const;   // By rank.
+  const WorkerInfo& info(WorkerName worker) const;  // Throws if there never was such a member.
+  std::vector<WorkerInfo> members() const;          // The live ones, by rank.
+
+  // Has `watcher` told of each live member as joined, and then of each change, in order and on a
+  // thread of the worker's. The function that it returns puts an end to that.
+  std::function<void()> watch_members(MemberWatcher watcher) const;
 
   // Starts a call. An unknown worker or an argument that cannot travel throws; every other failure
   // arrives through the future. Tensors among the arguments must not be changed until it is
@@ -104,7 +113,7 @@ class Worker {
   const std::shared_ptr<detail::WorkerState>& state() const { return state_; }
 
  private:
-  std::vector<int> ranks_of(const std::vector<WorkerName>& workers) const;
+  std::vector<int> serials_of(const std::vector<WorkerName>& workers) const;
 
   const std::shared_ptr<detail::WorkerState> state_;
 };

@@ -2,7 +2,6 @@
 
 #include <mutex>
 #include <set>
-#include <unordered_map>
 
 #include "farcall/core/process.h"
 #include "farcall/rpc/gatherings.h"
@@ -13,13 +12,14 @@
 
 namespace farcall::detail {
 
-// What a Worker and its RRefs share. Usable from any thread.
+// What a Worker and its RRefs share. Members go by their serials. Usable from any thread.
 class WorkerState : public std::enable_shared_from_this<WorkerState> {
  public:
   // A forked child leaks it, since what it owns belongs to the parent's threads.
   static std::shared_ptr<WorkerState> make(std::shared_ptr<Agent> agent, Duration rpc_timeout);
 
   Agent& agent() const { return *agent_; }
+  Directory& directory() const { return agent_->directory(); }
   const std::shared_ptr<OwnedValues>& owned() const { return owned_; }
   Loans& loans() const { return *loans_; }
   Duration rpc_timeout() const { return rpc_timeout_; }
@@ -27,23 +27,22 @@ class WorkerState : public std::enable_shared_from_this<WorkerState> {
   bool has_shut_down() const { return closed_; }
   bool inherited() const { return generation_ != fork_generation(); }
 
-  // Each throws if the group has no such member.
-  const WorkerInfo& member(std::string_view name) const;
-  const WorkerInfo& member(int rank) const;
-
   void start();
 
   // Throws after shutdown, and in a forked child.
   void require_usable() const;
 
-  Future call(int rank, const Target& target, Arguments args, const CallOptions& options,
+  Future call(int peer, const Target& target, Arguments args, const CallOptions& options,
               const Handling& handling = {});
-  RRef remote(int rank, const Target& target, Arguments args, const CallOptions& options,
+  RRef remote(int peer, const Target& target, Arguments args, const CallOptions& options,
               Handling handling = {});
-  std::vector<Future> broadcast(const std::vector<int>& ranks, const Target& target, Arguments args,
+  std::vector<Future> broadcast(const std::vector<int>& peers, const Target& target, Arguments args,
                                 const CallOptions& options);
   RRef make_rref(Value value);
-  List all_gather(const Value& own, std::vector<int> ranks, std::optional<Duration> timeout);
+  List all_gather(const Value& own, std::vector<int> peers, std::optional<Duration> timeout);
+
+  // As Lending::forget(), for all but the loans.
+  void forget(const std::vector<int>& gone);
 
   void shutdown(const ShutdownOptions& options);
 
@@ -54,8 +53,8 @@ class WorkerState : public std::enable_shared_from_this<WorkerState> {
   Duration checked_timeout(std::optional<Duration> timeout) const;
   CallSettings settings_for(const CallOptions& options, const Handling& handling) const;
   RRefId new_rref_id(bool is_actor);
-  bool lacks_script(int rank, const Target& target);
-  void note_script_on_success(int rank, const Target& target, const Future& call);
+  bool lacks_script(int peer, const Target& target);
+  void note_script_on_success(int peer, const Target& target, const Future& call);
   void close();
 
   const std::shared_ptr<Agent> agent_;
@@ -63,8 +62,7 @@ class WorkerState : public std::enable_shared_from_this<WorkerState> {
   const uint32_t generation_ = fork_generation();
   const std::shared_ptr<OwnedValues> owned_ = std::make_shared<OwnedValues>(agent_);
   const std::shared_ptr<Gatherings> gatherings_ = std::make_shared<Gatherings>(agent_);
-  std::shared_ptr<Loans> loans_;                     // Constant once made.
-  std::unordered_map<std::string_view, int> ranks_;  // Constant once made.
+  std::shared_ptr<Loans> loans_;  // Constant once made.
   GroupShutdown group_shutdown_;
   std::atomic<uint64_t> rrefs_made_{0};
   std::atomic<bool> closed_{false};

@@ -11,6 +11,7 @@ namespace {
 constexpr size_t kMaxNameBytes = 255;
 constexpr int kMaxDeviceIndex = 1023;
 constexpr int kMinCoresForLanes = 8;
+constexpr std::chrono::milliseconds kMinHeartbeatTimeout{100};
 
 int usable_cores() {
   cpu_set_t cores;
@@ -50,6 +51,12 @@ GroupSettings group_settings(const std::string& name, const Options& options) {
   if (options.rpc_timeout < Duration::zero()) {
     refuse("rpc_timeout cannot be negative. Zero means none.");
   }
+  if (options.heartbeat_timeout != Duration::zero() &&
+      options.heartbeat_timeout < kMinHeartbeatTimeout) {
+    refuse(fmt::format("heartbeat_timeout is {:g} s, but must be at least {:g} s, or 0 for none",
+                       seconds(options.heartbeat_timeout), seconds(kMinHeartbeatTimeout)));
+  }
+  if (options.dynamic && options.world_size) refuse("a dynamic group has no world_size");
   if (options.num_worker_threads < 1) {
     refuse(fmt::format("num_worker_threads is {}, but must be at least 1",
                        options.num_worker_threads));
@@ -57,9 +64,11 @@ GroupSettings group_settings(const std::string& name, const Options& options) {
   for (const auto& [peer, map] : options.device_maps) check_device_map(peer, map);
   return {.name = name,
           .rank = options.rank ? *options.rank : required_rank(),
-          .world_size = options.world_size ? *options.world_size : required_world_size(),
+          .world_size =
+              options.dynamic || options.world_size ? options.world_size : required_world_size(),
           .init_method = options.init_method,
           .join_timeout = options.rpc_timeout,
+          .heartbeat_limit = options.heartbeat_timeout,
           .max_running_handlers = options.num_worker_threads,
           .device_maps = options.device_maps,
           .shared_memory = options.shared_memory,

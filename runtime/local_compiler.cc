@@ -62,7 +62,7 @@ class Child {
 
   bool is_running() { return !has_ended(WNOHANG); }
   Future compile(Bytes job) const {
-    return compile_remotely(agent_, {worker_->info(kName).id}, std::move(job));
+    return compile_remotely(agent_, {worker_->info(kName).serial}, std::move(job));
   }
 
  private:

@@ -15,11 +15,17 @@ struct Options {
   std::optional<int> rank;
   std::optional<int> world_size;
 
+  // Whether the group has no fixed size, so that workers join it and leave it at any time.
+  bool dynamic = false;
+
   // "env://" (MASTER_ADDR and MASTER_PORT), "tcp://HOST:PORT" or "file://PATH".
   std::string init_method = "env://";
 
   // For calls that name none, and for the group to gather. Zero for none.
   Duration rpc_timeout = std::chrono::seconds(60);
+
+  // A member that is frozen or cut off is lost within this time. Zero for never.
+  Duration heartbeat_timeout = std::chrono::seconds(60);
 
   // Handlers that run at once. One that waits on a future does not count meanwhile.
   int num_worker_threads = 16;

@@ -12,7 +12,7 @@ namespace {
 struct NamedWorkers {
   std::mutex mutex;  // Guards all below.
   std::shared_ptr<Agent> agent;
-  std::vector<int> ranks;
+  std::vector<std::string> names;
 };
 
 class ProcessCompiler final : public jit::Compiler {
@@ -21,10 +21,13 @@ class ProcessCompiler final : public jit::Compiler {
     auto& named = per_process<NamedWorkers>();
     std::unique_lock lock(named.mutex);
     const std::shared_ptr<Agent> agent = named.agent;
-    std::vector<int> ranks = named.ranks;
+    const std::vector<std::string> names = named.names;
     lock.unlock();
-    if (ranks.empty()) return compile_locally(std::move(job));
-    return compile_remotely(agent, std::move(ranks), std::move(job));
+    if (names.empty()) return compile_locally(std::move(job));
+    std::vector<int> workers = agent->directory().serials_of(names);
+    if (!workers.empty()) return compile_remotely(agent, std::move(workers), std::move(job));
+    return Future::failed(
+        {ErrorKind::kPeerLost, "none of the compile_workers has joined the group"});
   }
 
   std::optional<jit::KernelCache> cache() override { return jit::KernelCache::of_this_user(); }
@@ -37,11 +40,11 @@ jit::Compiler& process_compiler() {
   return *compiler;
 }
 
-void set_compile_workers(std::shared_ptr<Agent> agent, std::vector<int> ranks) {
+void set_compile_workers(std::shared_ptr<Agent> agent, std::vector<std::string> names) {
   auto& named = per_process<NamedWorkers>();
   const std::lock_guard lock(named.mutex);
   named.agent.swap(agent);
-  named.ranks = std::move(ranks);
+  named.names = std::move(names);
 }
 
 }  // namespace farcall::detail

@@ -9,7 +9,7 @@ namespace farcall::detail {
 
 jit::Compiler& process_compiler();
 
-// With no ranks, it is the local compile worker again, as it is in a forked child.
-void set_compile_workers(std::shared_ptr<Agent> agent, std::vector<int> ranks);
+// With no names, it is the local compile worker again, as it is in a forked child.
+void set_compile_workers(std::shared_ptr<Agent> agent, std::vector<std::string> names);
 
 }  // namespace farcall::detail

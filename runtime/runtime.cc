@@ -38,14 +38,14 @@ std::shared_ptr<detail::Agent> join(const std::string& name, const Options& opti
   return detail::join_group(detail::group_settings(name, options));
 }
 
-std::vector<int> compile_worker_ranks(const Worker& worker, const Options& options) {
-  std::vector<int> ranks;
+// In a dynamic group they may be yet to come.
+void check_compile_workers(const Worker& worker, const Options& options) {
+  if (options.dynamic) return;
   try {
-    for (const std::string& name : options.compile_workers) ranks.push_back(worker.info(name).id);
+    for (const std::string& name : options.compile_workers) worker.info(name);
   } catch (const Error& error) {
     throw Error(error.kind(), std::string("compile_workers names an ") + error.what());
   }
-  return ranks;
 }
 
 void set_process_worker(std::shared_ptr<Worker> worker) {
@@ -81,13 +81,14 @@ void init_rpc(const std::string& name, const Options& options) {
   try {
     const std::shared_ptr<detail::Agent> agent = join(name, options);
     const auto worker = std::make_shared<Worker>(agent, options.rpc_timeout);
-    const std::vector<int> compile_workers = compile_worker_ranks(*worker, options);
+    check_compile_workers(*worker, options);
     const int rank = worker->info().id;
-    detail::set_compile_workers(agent, compile_workers);
+    detail::set_compile_workers(agent, options.compile_workers);
     detail::jit::set_profile_rank(rank);
     set_process_worker(worker);  // First, since the very first handler may ask for it.
     worker->start();
-    detail::jit::set_profile_rank(rank, detail::mirror_profiles(agent, rank, compile_workers));
+    detail::jit::set_profile_rank(rank,
+                                  detail::mirror_profiles(agent, rank, options.compile_workers));
   } catch (...) {
     set_process_worker(nullptr);
     throw;

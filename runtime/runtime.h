@@ -12,8 +12,9 @@
 // The header that programs include. Every function is usable from any thread.
 namespace farcall {
 
-// Joins a group as `name`, and returns once all its members have. Use it for several workers in
-// one process; the functions below keep one for the whole process.
+// Joins a group as `name`, and returns once all its members have, or in a dynamic group once they
+// all know of it. Use it for several workers in one process; the functions below keep one for the
+// whole process.
 std::shared_ptr<Worker> start_worker(const std::string& name, const Options& options = {});
 
 // Starts the process's worker. Throws if there is one.

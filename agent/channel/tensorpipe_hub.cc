@@ -57,16 +57,16 @@ class PipeChannel final : public TensorChannel {
 // What it gives the loop and TensorPipe may point to it, since both have stopped before it goes.
 class TensorPipeHub::State {
  public:
-  State(std::shared_ptr<EventLoop> loop, int own_rank, bool multi_lane, Dial dial)
+  State(std::shared_ptr<EventLoop> loop, int own_serial, bool multi_lane, Dial dial)
       : loop_(std::move(loop)),
-        own_rank_(own_rank),
+        own_serial_(own_serial),
         lane_count_(1 + (multi_lane ? kParallelLanes : 0)),
         dial_(std::move(dial)) {}
 
-  std::unique_ptr<TensorChannel> calling_channel(int rank, uint64_t token, Task wake) {
-    const auto open = [this, rank, token] {
+  std::unique_ptr<TensorChannel> calling_channel(int peer, uint64_t token, Task wake) {
+    const auto open = [this, peer, token] {
       start();
-      std::shared_ptr<tp::Pipe> pipe = context_->connect("farcall://" + std::to_string(rank));
+      std::shared_ptr<tp::Pipe> pipe = context_->connect("farcall://" + std::to_string(peer));
       tp::Message introduction;
       introduction.metadata = std::to_string(token);
       pipe->write(std::move(introduction), [](const tp::Error&) {});  // Reads fail too, then.
@@ -100,8 +100,9 @@ class TensorPipeHub::State {
     if (context_) return;
     lanes_.clear();
     for (uint8_t lane = 0; lane < lane_count_; ++lane) {
-      lanes_.push_back(LaneTransport::make(
-          own_rank_, [this, lane](int rank, Dialled done) { dial_(rank, lane, std::move(done)); }));
+      lanes_.push_back(LaneTransport::make(own_serial_, [this, lane](int peer, Dialled done) {
+        dial_(peer, lane, std::move(done));
+      }));
     }
     context_ = std::make_unique<tp::Context>();
     context_->registerTransport(0, "farcall", lanes_[0]);
@@ -136,7 +137,7 @@ class TensorPipeHub::State {
   }
 
   const std::shared_ptr<EventLoop> loop_;
-  const int own_rank_;
+  const int own_serial_;
   const uint8_t lane_count_;
   const Dial dial_;
   std::vector<std::shared_ptr<LaneTransport>> lanes_;
@@ -145,14 +146,14 @@ class TensorPipeHub::State {
   std::unordered_map<std::string, std::weak_ptr<PipeEnd>> awaiting_pipe_;
 };
 
-TensorPipeHub::TensorPipeHub(std::shared_ptr<EventLoop> loop, int own_rank, bool multi_lane,
+TensorPipeHub::TensorPipeHub(std::shared_ptr<EventLoop> loop, int own_serial, bool multi_lane,
                              Dial dial)
-    : state_(std::make_unique<State>(std::move(loop), own_rank, multi_lane, std::move(dial))) {}
+    : state_(std::make_unique<State>(std::move(loop), own_serial, multi_lane, std::move(dial))) {}
 
 TensorPipeHub::~TensorPipeHub() = default;
 
-std::unique_ptr<TensorChannel> TensorPipeHub::calling_channel(int rank, uint64_t token, Task wake) {
-  return state_->calling_channel(rank, token, std::move(wake));
+std::unique_ptr<TensorChannel> TensorPipeHub::calling_channel(int peer, uint64_t token, Task wake) {
+  return state_->calling_channel(peer, token, std::move(wake));
 }
 
 std::unique_ptr<TensorChannel> TensorPipeHub::serving_channel(uint64_t token, Task wake) {

@@ -12,16 +12,16 @@ namespace farcall::detail {
 // connections start only when a large tensor needs them. For the loop's thread only.
 class TensorPipeHub {
  public:
-  // Called from any thread. It calls back with an authenticated socket, which that rank gives to
+  // Called from any thread. It calls back with an authenticated socket, which that peer gives to
   // its hub's accept(), or with an empty one.
   using Dialled = std::function<void(Fd)>;
-  using Dial = std::function<void(int rank, uint8_t lane, Dialled done)>;
+  using Dial = std::function<void(int peer, uint8_t lane, Dialled done)>;
 
-  TensorPipeHub(std::shared_ptr<EventLoop> loop, int own_rank, bool multi_lane, Dial dial);
+  TensorPipeHub(std::shared_ptr<EventLoop> loop, int own_serial, bool multi_lane, Dial dial);
   ~TensorPipeHub();
 
   // The two ends of a link's channel share a token. `wake` runs when pump() has work.
-  std::unique_ptr<TensorChannel> calling_channel(int rank, uint64_t token, Task wake);
+  std::unique_ptr<TensorChannel> calling_channel(int peer, uint64_t token, Task wake);
   std::unique_ptr<TensorChannel> serving_channel(uint64_t token, Task wake);
 
   void accept(uint8_t lane, Fd socket);

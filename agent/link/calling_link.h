@@ -18,6 +18,9 @@ class CallingLink final : public Link, public FutureSource {
 
   size_t pending_calls() const { return pending_.unclaimed(); }
 
+  // Housekeeping aside.
+  void add_unanswered_calls(std::vector<Future>& calls) const { pending_.add_unclaimed(calls); }
+
  private:
   using Claim = PendingCalls::Claim;
 

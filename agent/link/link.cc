@@ -11,6 +11,9 @@ namespace {
 // So that one busy peer cannot keep the others waiting.
 constexpr int kMaxFramesPerPump = 64;
 
+// Enough for all that a dead peer can have left, and an end to one that only counts as dead.
+constexpr int kMaxTurnsSinceDoom = 1024;
+
 constexpr size_t kMaxHeldBackBytes = size_t{32} << 10;
 
 // Even behind a backlog, this much of a message's tensors stays in its frame.
@@ -59,11 +62,21 @@ void Link::close_as_lost(const std::string& reason) {
                      reason)});
 }
 
+void Link::close_when_dry(const Error& error) {
+  if (!connected_) return close(error);
+  if (doomed_) return;
+  doom_ = error;
+  doomed_ = true;
+  poke();
+}
+
 void Link::check_pulse(int max_silent_checks) {
   if (heard_.exchange(false, std::memory_order_relaxed) || !has_open_calls()) {
     silent_checks_ = 0;
   } else if (++silent_checks_ > max_silent_checks) {
-    close_as_lost("it has stopped answering heartbeats, so it is frozen or cut off");
+    close_as_lost(connected_ || why_unconnected_.empty()
+                      ? "it has stopped answering heartbeats, so it is frozen or cut off"
+                      : why_unconnected_);
   } else {
     send_promptly({.type = ParcelType::kPing});
   }
@@ -78,7 +91,8 @@ bool Link::send(Parcel parcel, bool more_follows) {
   std::vector<Tensor> spent;
   try {
     if (!parcel.message.references.empty() && !closed_) {
-      parcel.loan = context_->lending->lend(std::exchange(parcel.message.references, {}));
+      parcel.loan =
+          context_->lending->lend(peer_.serial, std::exchange(parcel.message.references, {}));
     }
     const std::lock_guard lock(write_mutex_);
     if (closed_) return false;
@@ -133,6 +147,7 @@ Parcel* Link::find_incomplete(uint64_t id) {
 bool Link::pump(bool signalled, Tasks& due) {
   if (!connected_ || closed_) return false;
   try {
+    const bool doomed = doomed_;
     if (signalled) wire_->acknowledge_signal();
     bool worked = false;
     if (has_backlog_) {
@@ -142,6 +157,10 @@ bool Link::pump(bool signalled, Tasks& due) {
     }
     worked |= pump_wire(due);
     worked |= channel_ && pump_channel(due);
+    if (doomed && (!worked || ++turns_since_doom_ > kMaxTurnsSinceDoom)) {
+      close(*doom_);
+      return true;
+    }
     if (worked || !wire_->ended()) return worked;
     close_as_lost("it has exited or shut down, or its connection has broken");
   } catch (...) {
@@ -183,7 +202,8 @@ bool Link::pump_channel(Tasks& due) {
 }
 
 void Link::deliver(Parcel parcel, Tasks& due) {
-  if (parcel.loan != 0) parcel.message.borrower = context_->lending->borrow(peer_.id, parcel.loan);
+  if (parcel.loan != 0)
+    parcel.message.borrower = context_->lending->borrow(peer_.serial, parcel.loan);
   on_parcel(std::move(parcel), due);
 }
 
@@ -195,12 +215,13 @@ Pollable::Need Link::need() {
   if (!connected_) return Need::kNone;
   const bool in_mid_transfer = has_backlog_ || reader_.is_inside_frame() || !incomplete_.empty() ||
                                (channel_ && channel_->has_work_in_hand());
-  return in_mid_transfer ? Need::kPromptly : need_for_calls();
+  return in_mid_transfer || doomed_ ? Need::kPromptly : need_for_calls();
 }
 
 bool Link::prepare_to_sleep() {
   try {
-    if (reader_.has_buffered_bytes() || (channel_ && !channel_->prepare_to_sleep())) return false;
+    if (doomed_ || reader_.has_buffered_bytes() || (channel_ && !channel_->prepare_to_sleep()))
+      return false;
     const std::optional<Wire::Signal> signal = wire_->request_signal(has_backlog_);
     if (signal) listen_for(signal->fd, signal->events);
     return signal.has_value();

@@ -25,10 +25,18 @@ class Link : public Pollable {
   // Only the first call has an effect.
   void close(const Error& error);
   void close_as_lost(const std::string& reason);
+  bool is_closed() const { return closed_; }
+
+  // For a peer that is known to be gone: it closes once it has read what that had written. From the
+  // thread that connects it.
+  void close_when_dry(const Error& error);
 
   // Call it from one thread, at a steady pace. While calls are unanswered it pings a silent peer,
   // and it holds the peer lost after more than `max_silent_checks` in a row.
   void check_pulse(int max_silent_checks);
+
+  // From that thread: why it is not yet connected, for if it never is.
+  void explain_silence(std::string reason) { why_unconnected_ = std::move(reason); }
 
  protected:
   Link(std::shared_ptr<LinkContext> context, WorkerInfo peer);
@@ -87,9 +95,13 @@ class Link : public Pollable {
   std::atomic<bool> has_backlog_{false};
   std::atomic<bool> heard_{false};  // Since the last check of the pulse.
   int silent_checks_ = 0;
+  std::string why_unconnected_;
+  std::optional<Error> doom_;  // Constant once doomed_ is set.
+  std::atomic<bool> doomed_{false};
 
   // These belong to the holder.
   FrameReader reader_;
+  int turns_since_doom_ = 0;
   std::unordered_map<uint64_t, Parcel> incomplete_;
   std::vector<uint64_t> arrived_;
 

@@ -95,6 +95,13 @@ bool PendingCalls::needs_alarm(Deadline deadline) {
   return true;
 }
 
+void PendingCalls::add_unclaimed(std::vector<Future>& calls) const {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, entry] : entries_) {
+    if (entry.claim.future && !entry.claim.housekeeping) calls.emplace_back(entry.claim.future);
+  }
+}
+
 std::optional<PendingCalls::Claim> PendingCalls::take_claim(Entry& entry) {
   if (!entry.claim.future) return std::nullopt;
   if (std::exchange(entry.urgent, false)) --urgent_;

@@ -56,6 +56,7 @@ class PendingCalls {
   bool empty() const { return count_ == 0; }
   bool is_claimed(uint64_t id) const;
   size_t unclaimed() const;
+  void add_unclaimed(std::vector<Future>& calls) const;  // Housekeeping aside.
 
  private:
   struct Entry {

@@ -134,7 +134,10 @@ void ServingLink::on_closed(const Error&) {
   accepting_ = false;
   const auto calls = std::exchange(unanswered_, {});
   lock.unlock();
-  for (const auto& [id, call] : calls) abandon(*call);
+  for (const auto& [id, call] : calls) {
+    call->lose_caller();
+    abandon(*call);
+  }
   closed_callback_(*this);
 }
 

@@ -5,6 +5,9 @@
 
 #include <array>
 #include <cerrno>
+#include <utility>
+
+#include "farcall/agent/rendezvous/address.h"
 
 namespace farcall::detail {
 namespace {
@@ -28,7 +31,7 @@ std::shared_ptr<Exchange> Exchange::begin(EventLoop& loop, Fd socket, Duration l
   auto exchange = std::make_shared<Exchange>(loop, std::move(socket), std::move(failed));
   loop.post_at(Clock::now() + limit, [weak = std::weak_ptr(exchange), limit] {
     if (const auto self = weak.lock()) {
-      self->fail({ErrorKind::kFailed, fmt::format("no answer within {:g} s", seconds(limit))});
+      self->fail({ErrorKind::kTimeout, fmt::format("no answer within {:g} s", seconds(limit))});
     }
   });
   return exchange;
@@ -40,7 +43,8 @@ void Exchange::when_connected(Task next) {
     socklen_t size = sizeof error;
     getsockopt(socket_.get(), SOL_SOCKET, SO_ERROR, &error, &size);
     errno = error;
-    if (error != 0) throw errno_error("connecting");
+    if (error != 0) throw connect_error("connecting");
+    is_connected_ = true;
     next();
   });
 }
@@ -61,7 +65,8 @@ void Exchange::send_bytes(const void* data, size_t bytes, const Fd& attachment) 
     envelope.message.msg_controllen = 0;
   }
   const ssize_t sent = sendmsg(socket_.get(), &envelope.message, MSG_DONTWAIT | MSG_NOSIGNAL);
-  if (sent != static_cast<ssize_t>(bytes)) throw errno_error("sending a greeting");
+  if (sent != static_cast<ssize_t>(bytes))
+    throw errno_error("sending a greeting", ErrorKind::kCancelled);
 }
 
 void Exchange::expect_bytes(size_t bytes, std::string_view prefix,
@@ -81,8 +86,8 @@ void Exchange::receive(size_t max_bytes) {
   Envelope envelope(bytes.data(), bytes.size());
   const ssize_t count = recvmsg(socket_.get(), &envelope.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   if (count < 0 && errno == EAGAIN) return;
-  if (count < 0) throw errno_error("reading a greeting");
-  if (count == 0) throw Error(ErrorKind::kFailed, "the other end closed the connection");
+  if (count < 0) throw errno_error("reading a greeting", ErrorKind::kCancelled);
+  if (count == 0) throw Error(ErrorKind::kCancelled, "the other end closed the connection");
   received_.append(bytes, 0, count);
   const cmsghdr* header = CMSG_FIRSTHDR(&envelope.message);
   if (header != nullptr && header->cmsg_type == SCM_RIGHTS &&
@@ -94,18 +99,21 @@ void Exchange::receive(size_t max_bytes) {
 }
 
 void Exchange::await(int events, Task step) {
-  loop_.watch(socket_.get(), events, [self = shared_from_this(), step = std::move(step)] {
-    try {
-      step();
-    } catch (...) {
-      self->fail(current_error());
-    }
-  });
+  loop_.watch(socket_.get(), events,
+              [self = shared_from_this(), step = std::move(step)] { self->run(step); });
+}
+
+void Exchange::run(const Task& step) {
+  try {
+    step();
+  } catch (...) {
+    if (socket_) finish();
+    if (failed_) std::exchange(failed_, nullptr)(current_error());
+  }
 }
 
 void Exchange::fail(const Error& error) {
-  if (socket_) finish();
-  if (failed_) std::exchange(failed_, nullptr)(error);
+  if (socket_) run([&] { throw Error(error); });
 }
 
 }  // namespace farcall::detail

@@ -15,11 +15,13 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
  public:
   using Failed = std::function<void(const Error&)>;
 
-  // `failed` runs at most once. What a step throws goes there too.
+  // `failed` runs at most once. What a step throws goes there too. Its own errors are those of
+  // connect_error(), kTimeout, kCancelled if the other end hangs up, and kFailed for a stranger.
   static std::shared_ptr<Exchange> begin(EventLoop& loop, Fd socket, Duration limit, Failed failed);
 
   // Runs `next` once a connection that was begun is made.
   void when_connected(Task next);
+  bool is_connected() const { return is_connected_; }
 
   // Records are far smaller than a socket's buffer, so this never has to wait.
   template <class Record>
@@ -43,6 +45,9 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   // Ends the conversation, and gives up the socket.
   Fd finish();
 
+  // Does nothing once it has finished.
+  void fail(const Error& error);
+
   Exchange(EventLoop& loop, Fd socket, Failed failed)
       : loop_(loop), socket_(std::move(socket)), failed_(std::move(failed)) {}
 
@@ -52,13 +57,14 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
                     std::function<void(const std::string&)> next);
   void receive(size_t max_bytes);
   void await(int events, Task step);
-  void fail(const Error& error);
+  void run(const Task& step);
 
   EventLoop& loop_;
   Fd socket_;
   Failed failed_;
   std::string received_;
   Fd attachment_;
+  bool is_connected_ = false;
 };
 
 }  // namespace farcall::detail

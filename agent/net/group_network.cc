@@ -1,24 +1,14 @@
 #include "farcall/agent/net/group_network.h"
 
 #include <fmt/core.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-#include <sys/socket.h>
-
-#include <cerrno>
 
 #include "farcall/agent/channel/shm_chunks.h"
-#include "farcall/agent/channel/tensorpipe_hub.h"
 #include "farcall/agent/link/shm_wire.h"
 #include "farcall/agent/link/socket_wire.h"
-#include "farcall/agent/net/local_socket.h"
 #include "farcall/core/log.h"
 
 namespace farcall::detail {
 namespace {
-
-// When the process is out of descriptors, a listener stays readable, and would spin the loop.
-constexpr std::chrono::milliseconds kAcceptRetryDelay{100};
 
 void connect_by_shm(Link& link, Greeted greeted, ShmSegment::Side side) {
   const auto segment =
@@ -32,144 +22,132 @@ Task waker_of(const std::shared_ptr<Link>& link) {
   };
 }
 
-// All that it gives the loop may point to it, since it is closed only after the loop has stopped.
-class GroupNetwork final : public Network {
- public:
-  GroupNetwork(std::shared_ptr<EventLoop> loop, GroupNetworkSettings settings)
-      : loop_(std::move(loop)),
-        credentials_(std::make_shared<const Credentials>(std::move(settings.credentials))),
-        shares_memory_(settings.local_listener),
-        tcp_listener_(std::move(settings.tcp_listener)),
-        local_listener_(std::move(settings.local_listener)),
-        tensorpipe_(loop_, credentials_->own_rank, settings.multi_lane,
-                    std::bind_front(&GroupNetwork::dial_lane, this)) {}
-
-  void start(LinkMaker make_serving_link) override {
-    make_serving_link_ = std::move(make_serving_link);
-    loop_->post([this] {
-      keep_accepting(tcp_listener_);
-      if (local_listener_) keep_accepting(local_listener_);
-    });
-  }
-
-  void open(std::shared_ptr<Link> link) override {
-    loop_->post([this, link = std::move(link)] { open_by_shm(link); });
-  }
-
-  void close() override {
-    tcp_listener_.reset();
-    local_listener_.reset();
-    tensorpipe_.close();
-  }
-
- private:
-  void keep_accepting(const Fd& listener) {
-    loop_->watch(listener.get(), EventLoop::kReadable, [this, &listener] {
-      Fd socket(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-      if (socket) return answer(std::move(socket), &listener == &local_listener_);
-      if (errno == EAGAIN || errno == ECONNABORTED) return;
-      if (!std::exchange(has_warned_, true)) {
-        log_warning(errno_error("accepting a connection (see ulimit -n)").what());
-      }
-      loop_->unwatch(listener.get());
-      loop_->post_at(Clock::now() + kAcceptRetryDelay,
-                     [this, &listener] { keep_accepting(listener); });
-    });
-  }
-
-  void answer(Fd socket, bool is_local) {
-    const int on = 1;
-    if (!is_local) setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    answer_greeting(*loop_, credentials_, std::move(socket), is_local,
-                    {std::bind_front(&GroupNetwork::serve, this), [](const Error& error) {
-                       log_debug(fmt::format("a connection was refused: {}", error.what()));
-                     }});
-  }
-
-  void serve(Greeted greeted) {
-    if (greeted.errand.purpose == Purpose::kTensorLane) {
-      return tensorpipe_.accept(greeted.errand.lane, std::move(greeted.socket));
-    }
-    const std::shared_ptr<Link> link = make_serving_link_(greeted.peer_rank);
-    try {
-      if (greeted.errand.purpose == Purpose::kShmLink) {
-        return connect_by_shm(*link, std::move(greeted), ShmSegment::Side::kServer);
-      }
-      link->connect(make_socket_wire(std::move(greeted.socket)),
-                    tensorpipe_.serving_channel(greeted.errand.link_token, waker_of(link)));
-    } catch (...) {
-      link->close(current_error());
-    }
-  }
-
-  void open_by_shm(const std::shared_ptr<Link>& link) {
-    const int rank = link->peer().id;
-    Fd socket = shares_memory_ ? connect_locally(credentials_->members[rank].incarnation) : Fd();
-    if (!socket) return open_by_tcp(link);
-    greet(*loop_, credentials_, std::move(socket), rank, {Purpose::kShmLink},
-          {[link](Greeted greeted) {
-             connect_by_shm(*link, std::move(greeted), ShmSegment::Side::kCaller);
-           },
-           [this, link](const Error& error) {
-             log_debug(
-                 fmt::format("no shared memory with '{}': {}", link->peer().name, error.what()));
-             open_by_tcp(link);
-           }});
-  }
-
-  void open_by_tcp(const std::shared_ptr<Link>& link) {
-    const int rank = link->peer().id;
-    dial(
-        rank, {.purpose = Purpose::kTcpLink, .link_token = random_u64()},
-        {[this, link, rank](Greeted greeted) {
-           link->connect(
-               make_socket_wire(std::move(greeted.socket)),
-               tensorpipe_.calling_channel(rank, greeted.errand.link_token, waker_of(link)));
-         },
-         [this, link, rank](const Error& error) {
-           if (error.kind() == ErrorKind::kAuthentication) return link->close(error);
-           link->close({ErrorKind::kPeerLost,
-                        fmt::format("worker '{}' cannot be reached at {} ({}). If it is still "
-                                    "running, set FARCALL_SOCKET_IFNAME on it to an interface that "
-                                    "this host can reach.",
-                                    link->peer().name,
-                                    to_string(credentials_->members[rank].address), error.what())});
-         }});
-  }
-
-  void dial_lane(int rank, uint8_t lane, TensorPipeHub::Dialled done) {
-    loop_->post([this, rank, lane, done = std::move(done)] {
-      if (rank < 0 || rank >= std::ssize(credentials_->members)) return done(Fd());
-      dial(rank, {Purpose::kTensorLane, lane},
-           {[done](Greeted greeted) { done(std::move(greeted.socket)); },
-            [done](const Error&) { done(Fd()); }});
-    });
-  }
-
-  void dial(int rank, Errand errand, const Outcome& outcome) {
-    try {
-      greet(*loop_, credentials_, start_connect(credentials_->members[rank].address), rank, errand,
-            outcome);
-    } catch (...) {
-      outcome.failed(current_error());
-    }
-  }
-
-  const std::shared_ptr<EventLoop> loop_;
-  const std::shared_ptr<const Credentials> credentials_;
-  const bool shares_memory_;
-  Fd tcp_listener_;
-  Fd local_listener_;
-  TensorPipeHub tensorpipe_;
-  LinkMaker make_serving_link_;
-  bool has_warned_ = false;
-};
+std::string with_advice(const Error& error) {
+  return fmt::format(
+      "{}. If it is still running, set FARCALL_SOCKET_IFNAME on it to an interface that this host "
+      "can reach",
+      error.what());
+}
 
 }  // namespace
 
-std::shared_ptr<Network> make_group_network(std::shared_ptr<EventLoop> loop,
-                                            GroupNetworkSettings settings) {
-  return std::make_shared<GroupNetwork>(std::move(loop), std::move(settings));
+GroupNetwork::GroupNetwork(std::shared_ptr<EventLoop> loop, Settings settings)
+    : loop_(std::move(loop)),
+      credentials_(std::make_shared<Credentials>(std::move(settings.credentials))),
+      shares_memory_(settings.local_listener),
+      multi_lane_(settings.multi_lane),
+      tcp_listener_(std::move(settings.tcp_listener)),
+      local_listener_(std::move(settings.local_listener)),
+      doorman_(*loop_, credentials_, std::bind_front(&GroupNetwork::admit, this)) {}
+
+void GroupNetwork::start(LinkMaker make_serving_link) {
+  loop_->post([this, make_serving_link = std::move(make_serving_link)] {
+    make_serving_link_ = make_serving_link;
+    const auto dial = [this](int serial, uint8_t lane, TensorPipeHub::Dialled done) {
+      loop_->post([=, this, done = std::move(done)] { dial_lane(serial, lane, done); });
+    };
+    tensorpipe_.emplace(loop_, members().own_serial, multi_lane_, dial);
+    if (!take_line_) listen();
+    for (Greeted& greeted : std::exchange(early_, {})) serve(std::move(greeted));
+  });
+}
+
+void GroupNetwork::open(std::shared_ptr<Link> link) {
+  loop_->post([this, link = std::move(link)] { dial_link(link); });
+}
+
+void GroupNetwork::close() {
+  tcp_listener_.reset();
+  local_listener_.reset();
+  early_.clear();
+  if (tensorpipe_) tensorpipe_->close();
+}
+
+void GroupNetwork::take_lines(std::function<void(Greeted)> take) {
+  take_line_ = std::move(take);
+  listen();
+}
+
+void GroupNetwork::dial_line(Dial wish) {
+  wish.errand = {Purpose::kLine};
+  wish.tries_local_socket = shares_memory_;
+  dial(*loop_, credentials_, std::move(wish));
+}
+
+void GroupNetwork::listen() {
+  doorman_.keep_accepting(tcp_listener_, false);
+  if (local_listener_) doorman_.keep_accepting(local_listener_, true);
+}
+
+void GroupNetwork::admit(Greeted greeted) {
+  if (greeted.errand.purpose == Purpose::kLine) {
+    if (take_line_) take_line_(std::move(greeted));
+  } else if (tensorpipe_) {
+    serve(std::move(greeted));
+  } else {
+    early_.push_back(std::move(greeted));
+  }
+}
+
+void GroupNetwork::serve(Greeted greeted) {
+  std::shared_ptr<Link> link;
+  try {
+    if (greeted.errand.purpose == Purpose::kTensorLane) {
+      return tensorpipe_->accept(greeted.errand.lane, std::move(greeted.socket));
+    }
+    link = make_serving_link_(greeted.dialler);
+    if (greeted.is_local) {
+      return connect_by_shm(*link, std::move(greeted), ShmSegment::Side::kServer);
+    }
+    link->connect(make_socket_wire(std::move(greeted.socket)),
+                  tensorpipe_->serving_channel(greeted.errand.link_token, waker_of(link)));
+  } catch (...) {
+    link ? link->close(current_error()) : log_debug(current_error().what());
+  }
+}
+
+void GroupNetwork::dial_link(const std::shared_ptr<Link>& link) {
+  const int serial = link->peer().serial;
+  const auto peer = members().live.find(serial);
+  if (peer == members().live.end()) return link->close_as_lost("it is no longer in the group");
+  const auto connected = [this, link, serial](Greeted greeted) {
+    if (greeted.is_local) {
+      return connect_by_shm(*link, std::move(greeted), ShmSegment::Side::kCaller);
+    }
+    link->connect(make_socket_wire(std::move(greeted.socket)),
+                  tensorpipe_->calling_channel(serial, greeted.errand.link_token, waker_of(link)));
+  };
+  const auto failed = [link](const Error& error) {
+    error.kind() == ErrorKind::kAuthentication ? link->close(error)
+                                               : link->close_as_lost(with_advice(error));
+  };
+  dial(*loop_, credentials_,
+       {.to = peer->second,
+        .errand = {.purpose = Purpose::kLink, .link_token = random_u64()},
+        .tries_local_socket = shares_memory_,
+        .is_wanted = [link] { return !link->is_closed(); },
+        .on_setback = [link](const Error& error) { link->explain_silence(with_advice(error)); },
+        .outcome = {connected, failed}});
+}
+
+void GroupNetwork::dial_lane(int serial, uint8_t lane, const TensorPipeHub::Dialled& done) {
+  const auto peer = members().live.find(serial);
+  if (peer == members().live.end()) return done(Fd());
+  // TensorPipe must have its answer, also if the member goes meanwhile.
+  const auto answer = [done = std::make_shared<TensorPipeHub::Dialled>(done)](Fd socket) {
+    if (*done) std::exchange(*done, nullptr)(std::move(socket));
+  };
+  const auto is_wanted = [this, serial, answer] {
+    const bool is_live = members().live.contains(serial);
+    if (!is_live) answer(Fd());
+    return is_live;
+  };
+  dial(*loop_, credentials_,
+       {.to = peer->second,
+        .errand = {Purpose::kTensorLane, lane},
+        .is_wanted = is_wanted,
+        .outcome = {[answer](Greeted greeted) { answer(std::move(greeted.socket)); },
+                    [answer](const Error&) { answer(Fd()); }}});
 }
 
 }  // namespace farcall::detail

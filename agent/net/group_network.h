@@ -1,20 +1,61 @@
 #pragma once
 
-#include "farcall/agent/net/handshake.h"
+#include <optional>
+
+#include "farcall/agent/channel/tensorpipe_hub.h"
+#include "farcall/agent/net/dial.h"
+#include "farcall/agent/net/doorman.h"
 #include "farcall/agent/net/network.h"
 
 namespace farcall::detail {
 
-struct GroupNetworkSettings {
-  Credentials credentials;
-  Fd tcp_listener;
-  Fd local_listener;  // If it is empty, no link uses shared memory.
-  bool multi_lane = true;
-};
-
 // Links by shared memory where trying shows that to work, and otherwise by TCP, with TensorPipe for
-// large tensors. Every TCP connection arrives at the one port.
-std::shared_ptr<Network> make_group_network(std::shared_ptr<EventLoop> loop,
-                                            GroupNetworkSettings settings);
+// large tensors. Every TCP connection arrives at the one port. All that it gives the loop may point
+// to it, since it is closed only after the loop has stopped.
+class GroupNetwork final : public Network {
+ public:
+  struct Settings {
+    Credentials credentials;
+    Fd tcp_listener;
+    Fd local_listener;  // If it is empty, no link uses shared memory.
+    bool multi_lane = true;
+  };
+
+  GroupNetwork(std::shared_ptr<EventLoop> loop, Settings settings);
+
+  void start(LinkMaker make_serving_link) override;
+  void open(std::shared_ptr<Link> link) override;
+  void close() override;
+
+  // The rest is for the loop's thread only.
+  MemberTable& members() { return credentials_->members; }
+
+  // Begins to take connections before start(), which the links among them wait for.
+  void take_lines(std::function<void(Greeted)> take);
+
+  // It fills in the errand, and the choice of sockets.
+  void dial_line(Dial wish);
+
+ private:
+  void listen();
+  void admit(Greeted greeted);
+  void serve(Greeted greeted);
+  void dial_link(const std::shared_ptr<Link>& link);
+  void dial_lane(int serial, uint8_t lane, const TensorPipeHub::Dialled& done);
+
+  const std::shared_ptr<EventLoop> loop_;
+  const std::shared_ptr<Credentials> credentials_;
+  const bool shares_memory_;
+  const bool multi_lane_;
+  Fd tcp_listener_;
+  Fd local_listener_;
+  Doorman doorman_;
+  std::function<void(Greeted)> take_line_;
+  std::vector<Greeted> early_;
+
+  // From start() on.
+  std::optional<TensorPipeHub> tensorpipe_;
+  LinkMaker make_serving_link_;
+};
 
 }  // namespace farcall::detail

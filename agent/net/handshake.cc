@@ -2,14 +2,13 @@
 
 #include <fmt/core.h>
 
-#include "farcall/agent/net/exchange.h"
 #include "farcall/agent/shm/segment.h"
 
 namespace farcall::detail {
 namespace {
 
 // It covers everything after the handshake. Hello and Challenge keep their layout in every version.
-constexpr uint32_t kWireVersion = 4;
+constexpr uint32_t kWireVersion = 5;
 
 constexpr std::chrono::seconds kTimeLimit{60};
 
@@ -22,14 +21,15 @@ using Nonce = std::array<uint64_t, 2>;
 struct Hello {
   Magic magic;
   uint32_t version;
-  int32_t from_rank;
+  int32_t from_serial;
   uint64_t from_incarnation;
   uint64_t to_incarnation;
   uint64_t link_token;
   Nonce nonce;
   Purpose purpose;
   uint8_t lane;
-  std::array<uint8_t, 6> unused;
+  uint8_t is_local;
+  std::array<uint8_t, 5> unused;
 };
 
 struct Challenge {
@@ -51,7 +51,7 @@ constexpr std::string_view kDiallerProof = "handshake, dialler";
 constexpr std::string_view kListenerProof = "handshake, listener";
 
 struct Verdict {
-  enum Status : uint8_t { kAccepted, kWrongSecret, kWrongWorker } status;
+  enum Status : uint8_t { kAccepted, kWrongSecret, kWrongWorker, kHeldDead, kNotKnownYet } status;
   Secret::Mac proof;
 };
 
@@ -65,34 +65,52 @@ Error wrong_secret_error(const Member& peer) {
                   peer.name)};
 }
 
-bool is_meant_for_us(const Hello& hello, const Credentials& credentials, bool is_local) {
-  const std::vector<Member>& members = credentials.members;
-  return hello.from_rank >= 0 && hello.from_rank < std::ssize(members) &&
-         hello.from_incarnation == members[hello.from_rank].incarnation &&
-         hello.to_incarnation == members[credentials.own_rank].incarnation &&
-         hello.purpose <= Purpose::kTensorLane && (hello.purpose == Purpose::kShmLink) == is_local;
+Verdict::Status standing_of(const Hello& hello, const MemberTable& members, bool is_local) {
+  if (hello.to_incarnation != members.self.incarnation || hello.purpose > Purpose::kLine ||
+      (hello.is_local != 0) != is_local) {
+    return Verdict::kWrongWorker;
+  }
+  if (hello.from_serial == kNoSerial) {
+    return hello.purpose == Purpose::kLine ? Verdict::kAccepted : Verdict::kWrongWorker;
+  }
+  if (hello.from_serial >= members.next_serial) return Verdict::kNotKnownYet;
+  const auto known = members.live.find(hello.from_serial);
+  const bool is_live =
+      known != members.live.end() && known->second.incarnation == hello.from_incarnation;
+  return is_live ? Verdict::kAccepted : Verdict::kHeldDead;
+}
+
+void throw_if_refused(Verdict::Status status) {
+  if (status == Verdict::kWrongWorker) {
+    throw Error(ErrorKind::kPeerLost, "another worker has its address now");
+  }
+  if (status == Verdict::kHeldDead) throw Error(ErrorKind::kPeerLost, "it holds this worker dead");
+  if (status == Verdict::kNotKnownYet) {
+    throw Error(ErrorKind::kOverloaded, "it has not heard of this worker");
+  }
 }
 
 // One side of one handshake. Its steps run in the order written.
 struct Dialling : std::enable_shared_from_this<Dialling> {
   std::shared_ptr<const Credentials> credentials;
   Errand errand;
-  int peer_rank = 0;
+  Member peer;
+  bool is_local = false;
   std::function<void(Greeted)> succeeded;
   Exchange* exchange = nullptr;  // It runs the steps, so it outlives each.
   Transcript transcript{};
 
   void say_hello() {
-    const Member& self = credentials->members[credentials->own_rank];
     transcript.hello = {kMagic,
                         kWireVersion,
-                        self.rank,
-                        self.incarnation,
-                        credentials->members[peer_rank].incarnation,
+                        credentials->members.own_serial,
+                        credentials->members.self.incarnation,
+                        peer.incarnation,
                         errand.link_token,
                         new_nonce(),
                         errand.purpose,
-                        errand.lane};
+                        errand.lane,
+                        is_local};
     exchange->send(transcript.hello);
     exchange->expect<Challenge>(std::bind_front(&Dialling::prove, shared_from_this()), kPrefix);
   }
@@ -110,14 +128,13 @@ struct Dialling : std::enable_shared_from_this<Dialling> {
   }
 
   void check(const Verdict& verdict) const {
-    if (verdict.status == Verdict::kWrongWorker) {
-      throw Error(ErrorKind::kFailed, "another worker has its address now");
-    }
+    throw_if_refused(verdict.status);
     if (verdict.status != Verdict::kAccepted ||
         !credentials->secret.verify(kListenerProof, transcript.bytes(), verdict.proof)) {
-      throw wrong_secret_error(credentials->members[peer_rank]);
+      throw wrong_secret_error(peer);
     }
-    succeeded({errand, peer_rank, exchange->finish(), exchange->take_attachment()});
+    succeeded({errand, transcript.hello.from_serial, is_local, exchange->finish(),
+               exchange->take_attachment()});
   }
 };
 
@@ -141,16 +158,18 @@ struct Answering : std::enable_shared_from_this<Answering> {
       exchange->send(Verdict{Verdict::kWrongSecret});
       throw Error(ErrorKind::kAuthentication, "a wrong secret");
     }
-    if (!is_meant_for_us(hello, *credentials, is_local)) {
-      exchange->send(Verdict{Verdict::kWrongWorker});
-      throw Error(ErrorKind::kFailed, "a worker of another group");
+    const Verdict::Status status = standing_of(hello, credentials->members, is_local);
+    if (status != Verdict::kAccepted) {
+      exchange->send(Verdict{status});
+      throw Error(ErrorKind::kFailed, "a worker that is not in this group");
     }
-    Fd memory = is_local ? ShmSegment::create_memory() : Fd();
+    Fd memory = is_local && hello.purpose == Purpose::kLink ? ShmSegment::create_memory() : Fd();
     exchange->send(
         Verdict{Verdict::kAccepted, credentials->secret.sign(kListenerProof, transcript.bytes())},
         memory);
     succeeded({{hello.purpose, hello.lane, hello.link_token},
-               hello.from_rank,
+               hello.from_serial,
+               is_local,
                exchange->finish(),
                std::move(memory)});
   }
@@ -158,21 +177,25 @@ struct Answering : std::enable_shared_from_this<Answering> {
 
 }  // namespace
 
-void greet(EventLoop& loop, std::shared_ptr<const Credentials> credentials, Fd socket,
-           int peer_rank, Errand errand, Outcome outcome) {
+std::weak_ptr<Exchange> greet(EventLoop& loop, std::shared_ptr<const Credentials> credentials,
+                              Fd socket, bool is_local, Member peer, Errand errand,
+                              Outcome outcome) {
   const auto exchange =
       Exchange::begin(loop, std::move(socket), kTimeLimit, std::move(outcome.failed));
   const auto side = std::make_shared<Dialling>();
   side->credentials = std::move(credentials);
   side->errand = errand;
-  side->peer_rank = peer_rank;
+  side->peer = std::move(peer);
+  side->is_local = is_local;
   side->succeeded = std::move(outcome.succeeded);
   side->exchange = exchange.get();
   exchange->when_connected([side] { side->say_hello(); });
+  return exchange;
 }
 
-void answer_greeting(EventLoop& loop, std::shared_ptr<const Credentials> credentials, Fd socket,
-                     bool is_local, Outcome outcome) {
+std::weak_ptr<Exchange> answer_greeting(EventLoop& loop,
+                                        std::shared_ptr<const Credentials> credentials, Fd socket,
+                                        bool is_local, Outcome outcome) {
   const auto exchange =
       Exchange::begin(loop, std::move(socket), kTimeLimit, std::move(outcome.failed));
   const auto side = std::make_shared<Answering>();
@@ -181,6 +204,7 @@ void answer_greeting(EventLoop& loop, std::shared_ptr<const Credentials> credent
   side->succeeded = std::move(outcome.succeeded);
   side->exchange = exchange.get();
   exchange->expect<Hello>(std::bind_front(&Answering::challenge, side), kPrefix);
+  return exchange;
 }
 
 }  // namespace farcall::detail

@@ -1,10 +1,8 @@
 #pragma once
 
-#include "farcall/agent/io/event_loop.h"
-#include "farcall/agent/rendezvous/member.h"
+#include "farcall/agent/net/exchange.h"
+#include "farcall/agent/net/member_table.h"
 #include "farcall/agent/rendezvous/secret.h"
-#include "farcall/core/error.h"
-#include "farcall/core/fd.h"
 
 // How every connection between workers begins. Each end proves that it has the secret, the dialler
 // first, so that a stranger gets nothing to guess it from. Until then only records of a fixed size
@@ -12,11 +10,11 @@
 namespace farcall::detail {
 
 // The numbers travel on the wire.
-enum class Purpose : uint8_t { kShmLink, kTcpLink, kTensorLane };
+enum class Purpose : uint8_t { kLink, kTensorLane, kLine };
 
 // What a connection is for.
 struct Errand {
-  Purpose purpose = Purpose::kTcpLink;
+  Purpose purpose = Purpose::kLink;
   uint8_t lane = 0;
   uint64_t link_token = 0;  // Random. It lets a link's tensor lanes find it.
 };
@@ -24,16 +22,17 @@ struct Errand {
 // An authenticated connection.
 struct Greeted {
   Errand errand;
-  int peer_rank = 0;
+  int dialler = kNoSerial;
+  bool is_local = false;
   Fd socket;
-  Fd memory;  // For a ShmSegment, if the purpose is kShmLink.
+  Fd memory;  // For a ShmSegment, if it is a link on a local socket.
 };
 
 // What a worker needs for either side of a handshake.
 struct Credentials {
   Secret secret;
-  std::vector<Member> members;  // By rank.
-  int own_rank = 0;
+  MemberTable members;
+  std::string store_host;  // As this worker reaches it.
 };
 
 struct Outcome {
@@ -41,13 +40,17 @@ struct Outcome {
   std::function<void(const Error&)> failed;  // Also if `succeeded` throws.
 };
 
-// `socket` may still be connecting. The error is kAuthentication for a wrong secret.
-void greet(EventLoop& loop, std::shared_ptr<const Credentials> credentials, Fd socket,
-           int peer_rank, Errand errand, Outcome outcome);
+// `socket` may still be connecting. Besides those of an Exchange, the error is kAuthentication for
+// a wrong secret, kPeerLost if that member is not there or holds this one dead, and kOverloaded if
+// it has yet to hear of this one.
+std::weak_ptr<Exchange> greet(EventLoop& loop, std::shared_ptr<const Credentials> credentials,
+                              Fd socket, bool is_local, Member peer, Errand errand,
+                              Outcome outcome);
 
-// A shared-memory link is accepted on a local socket only, and nothing else is. So a process that
-// takes a distant worker's local name cannot relay a handshake to it.
-void answer_greeting(EventLoop& loop, std::shared_ptr<const Credentials> credentials, Fd socket,
-                     bool is_local, Outcome outcome);
+// Both ends must agree on whether the socket is local. So a process that takes a distant worker's
+// local name cannot relay a handshake to it. A worker with no serial may only open a line.
+std::weak_ptr<Exchange> answer_greeting(EventLoop& loop,
+                                        std::shared_ptr<const Credentials> credentials, Fd socket,
+                                        bool is_local, Outcome outcome);
 
 }  // namespace farcall::detail

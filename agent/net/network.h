@@ -8,8 +8,8 @@ namespace farcall::detail {
 // from any thread.
 class Network {
  public:
-  // Makes the link that serves that rank's calls.
-  using LinkMaker = std::function<std::shared_ptr<Link>(int rank)>;
+  // Makes the link that serves the calls of the member with that serial.
+  using LinkMaker = std::function<std::shared_ptr<Link>(int peer)>;
 
   virtual ~Network() = default;
 

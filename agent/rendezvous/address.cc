@@ -113,7 +113,11 @@ Fd start_connect(const Address& address) {
       return socket;
     }
   }
-  throw errno_error("connecting to " + to_string(address));
+  throw connect_error("connecting to " + to_string(address));
+}
+
+Error connect_error(const std::string& tried) {
+  return errno_error(tried, errno == ECONNREFUSED ? ErrorKind::kPeerLost : ErrorKind::kTimeout);
 }
 
 }  // namespace farcall::detail

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "farcall/core/error.h"
 #include "farcall/core/fd.h"
 
 struct sockaddr;  // NOLINT(readability-identifier-naming)
@@ -39,7 +40,10 @@ Address local_address(const Fd& socket);
 uint16_t local_port(const Fd& socket);
 
 // Begins to connect, with TCP_NODELAY. The socket becomes writable when SO_ERROR has the outcome.
-// Throws if it fails at once.
+// Throws connect_error() if it fails at once.
 Fd start_connect(const Address& address);
+
+// From errno: kPeerLost if the host says that nothing listens there, and otherwise kTimeout.
+Error connect_error(const std::string& tried);
 
 }  // namespace farcall::detail

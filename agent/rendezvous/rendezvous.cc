@@ -8,7 +8,6 @@
 #include "farcall/agent/rendezvous/roll_call.h"
 #include "farcall/agent/rendezvous/store_access.h"
 #include "farcall/core/blocking.h"
-#include "farcall/core/environment.h"
 
 namespace farcall::detail {
 namespace {
@@ -19,15 +18,7 @@ constexpr std::chrono::seconds kGraceTime{1};
 // How long a member waits for rank 0 to stop its server.
 constexpr std::chrono::seconds kServerStopTime{5};
 
-// The number is the version of the records. Workers that torchrun restarts share no key with those
-// before them.
-std::string key_for(std::string_view kind, uint64_t number) {
-  return fmt::format("/farcall1/{}/{}/{}", environment_variable("TORCHELASTIC_RESTART_COUNT"), kind,
-                     number);
-}
-
-std::string record_key(uint64_t position) { return key_for("log", position); }
-std::string receipt_key(const JoinRecord& reader) { return key_for("read", reader.writer); }
+std::string receipt_key(const JoinRecord& reader) { return store_key("read", reader.writer); }
 
 }  // namespace
 
@@ -47,15 +38,14 @@ Rendezvous::Rendezvous(const std::string& init_method, int rank, int world_size,
                             rank, world_size));
   }
   open_store();
-  if (!advertised_host_.empty()) return;
-  advertised_host_ = access_->connection() ? access_->connection()->local_host() : outward_host();
+  if (advertised_host_.empty()) advertised_host_ = access_->own_host();
 }
 
 Rendezvous::~Rendezvous() = default;
 
 void Rendezvous::open_store() {
-  const bool torchrun_serves = environment_variable("TORCHELASTIC_USE_AGENT_STORE") == "True";
-  access_ = std::make_unique<StoreAccess>(location_, rank_ == 0 && !torchrun_serves, deadline_);
+  access_ =
+      std::make_unique<StoreAccess>(location_, rank_ == 0 && !launcher_serves_store(), deadline_);
 }
 
 std::vector<Member> Rendezvous::join(const Member& self) {
@@ -105,7 +95,7 @@ void Rendezvous::take_part(JoinRecord own, RollCall& round) const {
     if (in_conflict) give_up = std::min({give_up, deadline_, Clock::now() + kGraceTime});
     const auto append = [&](JoinRecord::Kind kind) {
       own.kind = kind;
-      return store.set_if_absent(record_key(position), encode_join_record(own, secret_));
+      return store.set_if_absent(roll_call_key(position), encode_join_record(own, secret_));
     };
 
     std::optional<std::string> bytes;
@@ -114,7 +104,7 @@ void Rendezvous::take_part(JoinRecord own, RollCall& round) const {
     } else if (round.wants_answers() && !round.present().contains(own.writer)) {
       bytes = append(JoinRecord::Kind::kPresent);
     } else {
-      bytes = store.get(record_key(position), in_conflict ? give_up : deadline_);
+      bytes = store.get(roll_call_key(position), in_conflict ? give_up : deadline_);
       if (!bytes && !in_conflict) throw_timeout(round, "");
       if (!bytes) bytes = append(JoinRecord::Kind::kGiveUp);
     }

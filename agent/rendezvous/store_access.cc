@@ -3,7 +3,9 @@
 #include <fmt/core.h>
 
 #include "farcall/agent/rendezvous/file_store.h"
+#include "farcall/agent/rendezvous/interfaces.h"
 #include "farcall/core/backoff.h"
+#include "farcall/core/environment.h"
 
 namespace farcall::detail {
 namespace {
@@ -13,6 +15,15 @@ namespace {
 constexpr std::chrono::seconds kProofTime{12};
 
 }  // namespace
+
+bool launcher_serves_store() {
+  return environment_variable("TORCHELASTIC_USE_AGENT_STORE") == "True";
+}
+
+// The number in it is the version of the records.
+std::string store_key(std::string_view kind, uint64_t number) {
+  return fmt::format("/farcall1/{}/{}", kind, number);
+}
 
 StoreAccess::StoreAccess(const StoreLocation& location, bool may_serve, Deadline deadline) {
   if (!location.path.empty()) {
@@ -42,6 +53,8 @@ StoreAccess::StoreAccess(const StoreLocation& location, bool may_serve, Deadline
     }
   }
 }
+
+std::string StoreAccess::own_host() const { return tcp_ ? tcp_->local_host() : outward_host(); }
 
 void StoreAccess::connect(const StoreLocation& location, Deadline greeting_deadline,
                           Deadline deadline) {

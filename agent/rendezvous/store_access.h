@@ -8,6 +8,15 @@
 
 namespace farcall::detail {
 
+// Whether torchrun holds the store, for longer than any worker lives.
+bool launcher_serves_store();
+
+// A restarted job has the same keys, since torchrun's count of restarts differs among its hosts.
+std::string store_key(std::string_view kind, uint64_t number);
+
+// Of the log in which a group of fixed size gathers.
+inline std::string roll_call_key(uint64_t position) { return store_key("log", position); }
+
 // A worker's way to the store, with the server if this worker runs it. For one thread.
 class StoreAccess {
  public:
@@ -18,6 +27,9 @@ class StoreAccess {
   Store& store() const { return tcp_ ? *tcp_ : *file_; }
   const TcpStore* connection() const { return tcp_.get(); }  // Null for a file.
   bool serves() const { return server_ != nullptr; }
+
+  // The address by which this host reached the store, or for a file, a guess at its best one.
+  std::string own_host() const;
 
  private:
   void connect(const StoreLocation& location, Deadline greeting_deadline, Deadline deadline);

@@ -74,7 +74,7 @@ std::optional<std::string> TcpStore::get(const std::string& key, Deadline deadli
   return receive_string();
 }
 
-void TcpStore::await_close(Deadline deadline) const { await(POLLIN, deadline); }
+bool TcpStore::await_close(Deadline deadline) const { return await(POLLIN, deadline); }
 
 bool TcpStore::await(short events, Deadline deadline) const {
   while (true) {

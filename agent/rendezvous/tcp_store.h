@@ -25,8 +25,8 @@ class TcpStore final : public Store {
   std::string set_if_absent(const std::string& key, const std::string& value) override;
   std::optional<std::string> get(const std::string& key, Deadline deadline) override;
 
-  // Waits until the server has closed the connection, or until `deadline`.
-  void await_close(Deadline deadline) const;
+  // Waits until the server has closed the connection. False if it has not by `deadline`.
+  bool await_close(Deadline deadline) const;
 
   const Address& address() const { return address_; }
   std::string local_host() const { return local_address(socket_).host; }

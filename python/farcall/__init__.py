@@ -11,11 +11,12 @@ from farcall._core import (
     all_gather,
     barrier,
     get_worker_info,
-    get_worker_infos,
+    members,
     remote,
     rpc_async,
     rpc_broadcast,
     rpc_sync,
+    watch_members,
 )
 from farcall._core import traffic as _traffic  # noqa: F401
 from farcall._current_call import current_call
@@ -57,9 +58,9 @@ __all__ = [
     "current_call",
     "functions",
     "get_worker_info",
-    "get_worker_infos",
     "init_rpc",
     "load_library",
+    "members",
     "ops",
     "remote",
     "replay",
@@ -70,6 +71,7 @@ __all__ = [
     "shutdown",
     "wait_all",
     "wait_any",
+    "watch_members",
 ]
 
 

@@ -14,12 +14,14 @@ def init_rpc(
     name: str,
     backend: BackendType | None = None,
     rank: int = -1,
-    world_size: int | None = None,
+    world_size: int | None = -1,
     rpc_backend_options: Options | None = None,
 ) -> None:
     """Joins a group as `name`, and returns once all its members have.
 
-    `rank` and `world_size` default to RANK and WORLD_SIZE, which torchrun sets.
+    `rank` and `world_size` default to RANK and WORLD_SIZE, which torchrun sets. With
+    `world_size=None` the group is dynamic: workers join it and leave it at any time, and this
+    returns once the present members know of this one.
     """
     if backend not in (None, BackendType.TENSORPIPE):
         raise InvalidArgument(
@@ -33,9 +35,11 @@ def init_rpc(
         _core.join(
             name,
             given_rank,
-            world_size,
+            None if world_size == -1 else world_size,
+            world_size is None,
             options.init_method,
             options.rpc_timeout,
+            options.heartbeat_timeout,
             options.num_worker_threads,
             device_maps={
                 to: {device_index(here): device_index(there) for here, there in devices.items()}
@@ -51,7 +55,8 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     """Leaves the group. Later shutdowns do nothing, and init_rpc() may follow.
 
     If `graceful`, it first goes on serving until every live worker has asked to stop and no call is
-    in flight, but for no more than `timeout` seconds unless that is 0.
+    in flight, but for no more than `timeout` seconds unless that is 0. In a dynamic group it waits
+    only for the calls that this worker makes and serves.
     """
     try:
         _core.leave(graceful, timeout)

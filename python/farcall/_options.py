@@ -29,6 +29,7 @@ class Options:
         device_maps: Mapping[str, Mapping[Device, Device]] | None = None,
         devices: Iterable[Device] | None = None,
         compile_workers: Iterable[str] | None = None,
+        heartbeat_timeout: float = 60.0,
         _transports: Iterable[str] | None = None,
         _channels: Iterable[str] | None = None,
     ) -> None:
@@ -40,6 +41,7 @@ class Options:
             self.set_device_map(to, device_map)
         self.set_devices(devices or ())
         self.compile_workers = worker_names(compile_workers or ())
+        self.heartbeat_timeout = heartbeat_timeout
         self._transports = None if _transports is None else list(_transports)
         self._channels = None if _channels is None else list(_channels)
 

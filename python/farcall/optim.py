@@ -135,7 +135,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         count = sum(len(group["params"]) for group in self.param_groups)
         for index, group in enumerate(groups, len(self.param_groups)):
             for rref in group["params"]:
-                owner = rref.owner().id
+                owner = rref.owner()._serial
                 shares[owner].setdefault(index, group | {"params": []})["params"].append(rref)
                 parameter_indices[owner].append(count)
                 count += 1
@@ -143,7 +143,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             made = _waiting.wait_all(
                 [
                     _core.rpc_async(
-                        owner,
+                        _core.member_with_serial(owner),
                         Shard.create,
                         (self._shards_on(owner), list(share.values()), *self._recipe),
                     )
@@ -161,7 +161,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._sent_settings += deepcopy([settings_of(group) for group in groups])
 
     def _shards_on(self, owner: int) -> list[_core.RRef[Shard]]:
-        return [part.shard for part in self._parts if part.shard.owner().id == owner]
+        return [part.shard for part in self._parts if part.shard.owner()._serial == owner]
 
     def _changed_settings(self) -> list[Group]:
         """Only these are sent, since an optimizer may keep counts of its own in its groups."""

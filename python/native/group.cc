@@ -5,6 +5,7 @@
 
 #include "farcall/python/bindings.h"
 #include "farcall/python/gil.h"
+#include "farcall/python/members.h"
 #include "farcall/python/recorder.h"
 #include "farcall/python/streams.h"
 #include "farcall/python/to_python.h"
@@ -18,18 +19,20 @@ namespace {
 Device to_device(int index) { return index < 0 ? Device::cpu() : Device::cuda(index); }
 
 void join(const std::string& name, std::optional<int> rank, std::optional<int> world_size,
-          std::string init_method, double rpc_timeout, int num_worker_threads,
-          const std::map<std::string, std::map<int, int>>& device_maps,
+          bool dynamic, std::string init_method, double rpc_timeout, double heartbeat_timeout,
+          int num_worker_threads, const std::map<std::string, std::map<int, int>>& device_maps,
           std::vector<std::string> compile_workers, bool shared_memory,
           std::optional<bool> multi_lane) {
   Options options{.rank = rank,
                   .world_size = world_size,
+                  .dynamic = dynamic,
                   .init_method = std::move(init_method),
                   .num_worker_threads = num_worker_threads,
                   .compile_workers = std::move(compile_workers),
                   .shared_memory = shared_memory,
                   .multi_lane = multi_lane};
   options.rpc_timeout = to_timeout(rpc_timeout).value_or(options.rpc_timeout);
+  options.heartbeat_timeout = to_timeout(heartbeat_timeout).value_or(options.heartbeat_timeout);
   for (const auto& [peer, devices] : device_maps) {
     for (const auto& [here, there] : devices) {
       options.device_maps[peer].emplace_back(to_device(here), to_device(there));
@@ -43,17 +46,8 @@ void leave(bool graceful, double timeout) {
   without_gil([&] { shutdown(options); });
 }
 
-WorkerInfo get_worker_info(nb::handle worker) {
-  if (worker.is_none()) return without_gil([] { return current_worker()->info(); });
-  return without_gil([name = to_worker_name(worker)] { return current_worker()->info(name); });
-}
-
-std::vector<WorkerInfo> get_worker_infos() {
-  return without_gil([] { return current_worker()->members(); });
-}
-
 nb::dict gather(nb::handle object, nb::handle workers, double timeout) {
-  const WorkerNames named(workers.is_none() ? nb::cast(get_worker_infos()) : workers);
+  const WorkerNames named(workers.is_none() ? nb::cast(whole_group()) : workers);
   if (named.names.empty()) throw Error(ErrorKind::kInvalidArgument, "the list of workers is empty");
   const GatherOptions options{named.names, to_timeout(timeout)};
   const nb::object recorder = current_recorder();
@@ -85,25 +79,6 @@ std::map<std::string, uint64_t> traffic() {
   return counts;
 }
 
-void bind_worker_info(nb::module_& module) {
-  const auto fields = [](const WorkerInfo& info) { return nb::make_tuple(info.name, info.id); };
-  nb::class_<WorkerInfo>(module, "WorkerInfo", "A member of the group: its name and its rank.")
-      .def(nb::init<std::string, int>(), nb::arg("name"), nb::arg("id"))
-      .def_ro("name", &WorkerInfo::name)
-      .def_ro("id", &WorkerInfo::id)
-      .def(
-          "__eq__", [](const WorkerInfo& a, const WorkerInfo& b) { return a == b; },
-          nb::is_operator())
-      .def("__hash__", [=](const WorkerInfo& info) { return nb::hash(fields(info)); })
-      .def("__reduce__",
-           [=](const WorkerInfo& info) {
-             return nb::make_tuple(nb::type<WorkerInfo>(), fields(info));
-           })
-      .def("__repr__", [](const WorkerInfo& info) {
-        return "WorkerInfo(id=" + std::to_string(info.id) + ", name=" + info.name + ")";
-      });
-}
-
 }  // namespace
 
 std::optional<Duration> to_timeout(double seconds) {
@@ -117,15 +92,12 @@ std::optional<Duration> to_timeout(double seconds) {
 }
 
 void bind_group(nb::module_& module) {
-  bind_worker_info(module);
+  bind_members(module);
   module.def("join", join, nb::arg("name"), nb::arg("rank").none(), nb::arg("world_size").none(),
-             nb::arg("init_method"), nb::arg("rpc_timeout"), nb::arg("num_worker_threads"),
-             nb::arg("device_maps"), nb::arg("compile_workers"), nb::arg("shared_memory"),
-             nb::arg("multi_lane").none());
+             nb::arg("dynamic"), nb::arg("init_method"), nb::arg("rpc_timeout"),
+             nb::arg("heartbeat_timeout"), nb::arg("num_worker_threads"), nb::arg("device_maps"),
+             nb::arg("compile_workers"), nb::arg("shared_memory"), nb::arg("multi_lane").none());
   module.def("leave", leave, nb::arg("graceful"), nb::arg("timeout"));
-  module.def("get_worker_info", get_worker_info, nb::arg("worker_name") = nb::none(),
-             "The WorkerInfo of a member, or of this worker.");
-  module.def("get_worker_infos", get_worker_infos, "The members of the group, by rank.");
   module.def("all_gather", gather, nb::arg("value").none(), nb::arg("workers") = nb::none(),
              nb::arg("timeout") = -1.0,
              "Waits until each of `workers`, or of the group, has made its matching call, and "

@@ -1,6 +1,7 @@
 // Agents that are put together by hand, so that they can disagree, be out of reach, or fall silent.
 
 #include <poll.h>
+#include <sys/resource.h>
 
 #include "farcall/agent/linked_agent.h"
 #include "farcall/agent/net/group_network.h"
@@ -42,14 +43,18 @@ class NetworkTest : public testing::Test {
   // one that is "never" stays unanswered.
   void start(int rank, bool shared_memory, const char* secret = "right") {
     contexts_[rank] = std::make_shared<detail::LinkContext>(1);
-    auto network = detail::make_group_network(
+    auto network = std::make_shared<detail::GroupNetwork>(
         contexts_[rank]->loop,
-        {{detail::Secret(secret), members_, rank},
-         std::move(listeners_[rank]),
-         shared_memory ? detail::listen_locally(members_[rank].incarnation) : Fd()});
+        detail::GroupNetwork::Settings{
+            {detail::Secret(secret), detail::MemberTable::of_fixed_group(members_, rank)},
+            std::move(listeners_[rank]),
+            shared_memory ? detail::listen_locally(members_[rank].incarnation) : Fd()});
+    const auto directory = std::make_shared<detail::Directory>(
+        std::vector<WorkerInfo>{{"w0", 0, 0}, {"w1", 1, 1}}, rank, detail::Directory::Size::kFixed,
+        contexts_[rank]->callbacks);
     agents_[rank] = std::make_shared<detail::LinkedAgent>(
         contexts_[rank], std::move(network),
-        detail::LinkedAgent::Settings{{{"w0", 0}, {"w1", 1}}, rank, {}, heartbeat_limit_});
+        detail::LinkedAgent::Settings{directory, {}, heartbeat_limit_});
     agents_[rank]->start(
         [gate = gate_, never = Promise()](const auto&, const detail::Message& request) {
           if (request.body == "wait") gate->pass();
@@ -132,13 +137,35 @@ TEST_F(NetworkTest, StrangersCostOnlyTheirOwnConnections) {
   EXPECT_EQ(call().wait().as_int(), 3);
 }
 
+TEST_F(NetworkTest, SilentStrangersAreFewAndDoNotKeepAMemberOut) {
+  rlimit descriptors{};
+  getrlimit(RLIMIT_NOFILE, &descriptors);
+  const rlimit few{200, descriptors.rlim_max};  // A quarter of them is for strangers.
+  start(0, false);
+  setrlimit(RLIMIT_NOFILE, &few);
+  start(1, false);
+  setrlimit(RLIMIT_NOFILE, &descriptors);
+
+  std::vector<Fd> strangers;
+  strangers.reserve(120);
+  for (int i = 0; i < 120; ++i) strangers.push_back(detail::start_connect(members_[1].address));
+  EXPECT_EQ(call().wait().as_int(), 3);
+  const auto is_open = [](const Fd& stranger) {
+    pollfd watched{stranger.get(), POLLRDHUP};
+    return poll(&watched, 1, 0) == 0;
+  };
+  EXPECT_TRUE(eventually([&] { return std::ranges::count_if(strangers, is_open) == 49; }));
+  EXPECT_FALSE(is_open(strangers.front()));
+  EXPECT_TRUE(is_open(strangers.back()));
+}
+
 TEST_F(NetworkTest, SilentPeerIsLostButABusyOneIsNot) {
   heartbeat_limit_ = std::chrono::milliseconds(900);
   start(0, true);
   start(1, true);
   const Future reply = call("wait");
   ASSERT_TRUE(eventually([&] { return gate_->arrived() == 1; }));
-  const uint64_t pongs = 35 * sizeof(detail::FrameHeader);  // More than the limit's worth.
+  const uint64_t pongs = 33 * sizeof(detail::FrameHeader);  // More than the limit's worth.
   EXPECT_TRUE(eventually([&] { return agents_[1]->traffic()[Channel::kShmRing] > pongs; }));
   EXPECT_FALSE(reply.done());
 

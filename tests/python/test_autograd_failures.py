@@ -9,7 +9,7 @@ import torch
 
 import farcall as rpc
 from farcall import autograd
-from farcall.autograd import _pass
+from farcall.autograd import _contexts, _pass
 from farcall.nn import RemoteModule
 from farcall.optim import DistributedOptimizer
 from farcall.testing import Group
@@ -136,6 +136,27 @@ def test_the_death_of_its_caller_ends_a_pass():
         assert "signal 9" in str(group.submit(0, train).exception())
         group.kill(0)
         group.run(1, lambda: wait_until(lambda: _pass.running_count() == 0))
+        group.run(1, lambda: wait_until(lambda: _contexts.count() == 0))
+
+
+def test_a_restarted_worker_starts_with_contexts_of_its_own():
+    def open_and_leave_open():
+        block = autograd.context()
+        rpc.kept = block, block.__enter__()
+        rpc.rpc_sync(0, torch.neg, (leaf(1),))
+
+    def train():
+        with autograd.context() as context_id:
+            x = leaf(1)
+            autograd.backward(context_id, [rpc.rpc_sync(0, torch.neg, (x,))])
+            return autograd.get_gradients(context_id)[x].item()
+
+    with Group(2, preload=PRELOAD, dynamic=True) as group:
+        assert group.run(1, train) == -1
+        group.run(1, open_and_leave_open)
+        group.restart(1)
+        assert group.run(1, train) == -1
+        group.run(0, lambda: wait_until(lambda: _contexts.count() == 0))
 
 
 def test_use_after_shutdown_is_refused():

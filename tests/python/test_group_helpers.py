@@ -17,7 +17,7 @@ def own_name():
 
 @in_worker0
 def test_members_are_listed_by_rank():
-    assert [(info.id, info.name) for info in rpc.get_worker_infos()] == list(enumerate(NAMES))
+    assert [(info.id, info.name) for info in rpc.members()] == list(enumerate(NAMES))
 
 
 def _gather_all_kinds():
@@ -37,7 +37,7 @@ def test_a_barrier_waits_for_its_own_workers_only(shared_group):
     waiting = shared_group.submit(1, rpc.barrier, {"worker2", "worker1"})
     assert shared_group.run(0, rpc.all_gather, None, [0]) == {"worker0": None}
     assert not waiting.done()
-    shared_group.run(2, lambda: rpc.barrier(rpc.get_worker_infos()[1:]))
+    shared_group.run(2, lambda: rpc.barrier(rpc.members()[1:]))
     assert waiting.result() is None
 
 

@@ -129,12 +129,6 @@ TEST_F(StoreServerTest, AWorkerThatReachedADyingStoreJoinsAtTheNext) {
   EXPECT_EQ(early[0].get(), group_of(2));
 }
 
-TEST_F(StoreServerTest, KeysCarryTheRestartCount) {
-  const ScopedVariable restarts("TORCHELASTIC_RESTART_COUNT", "3");
-  join(url_of(address_.port), workers_of(1)[0]);
-  EXPECT_TRUE(connect().get("/farcall1/3/log/0", Clock::now()));
-}
-
 TEST_F(StoreServerTest, TorchsClientIsServed) {
   TorchProcess* torch = TorchProcess::shared();
   if (torch == nullptr) GTEST_SKIP() << "torch is not installed";

@@ -11,17 +11,19 @@
 namespace farcall::test {
 namespace {
 
-constexpr int kWorkers = 4;
+constexpr int kWorkers = 5;
 constexpr int kActionsPerRun = 150;
 constexpr uint64_t kRuns = 400;
 
 class Trial {
  public:
-  explicit Trial(uint64_t seed) : network_(kWorkers, seed) { current = this; }
+  Trial(uint64_t seed, int deaths) : network_(kWorkers, seed), deaths_left_(deaths) {
+    current = this;
+  }
 
   void run() {
     for (int i = 0; i < kActionsPerRun; ++i) {
-      act();
+      deaths_left_ > 0 && network_.pick(40) == 0 ? kill() : act();
       for (size_t steps = network_.pick(4); steps > 0; --steps) step();
     }
     while (step()) continue;
@@ -63,6 +65,8 @@ class Trial {
   struct Kept {
     int64_t number;
     std::optional<Future> created;
+    int creator = 0;
+    int owner = 0;
     bool made = false;
     bool freed = false;
   };
@@ -72,6 +76,7 @@ class Trial {
     RRef rref;
   };
   struct Fetch {
+    int holder;
     int64_t number;
     Future answer;
   };
@@ -86,6 +91,20 @@ class Trial {
   }
 
   int any_worker() { return static_cast<int>(network_.pick(kWorkers)); }
+
+  int live_worker() {
+    int rank = any_worker();
+    while (network_.is_dead(rank)) rank = any_worker();
+    return rank;
+  }
+
+  void kill() {
+    const int victim = live_worker();
+    --deaths_left_;
+    network_.kill(victim);
+    std::erase_if(handles_, [&](const Handle& handle) { return handle.holder == victim; });
+    std::erase_if(fetches_, [&](const Fetch& fetch) { return fetch.holder == victim; });
+  }
 
   CallOptions maybe_timed() {
     return {.timeout = std::chrono::seconds(network_.pick(4) == 0 ? 1 : 0)};
@@ -111,7 +130,7 @@ class Trial {
 
   void create() {
     Kept& kept = values_.emplace_back(Kept{std::ssize(values_)});
-    const int creator = any_worker();
+    const int creator = live_worker();
     const Worker& worker = network_.worker(creator);
     CallOptions options = maybe_timed();
     if (network_.pick(3) == 0) options.max_concurrency = 1;
@@ -119,11 +138,13 @@ class Trial {
                           ? worker.make_rref(make(kept.number))
                           : worker.remote(any_worker(), builtin("make"), {kept.number}, options);
     kept.created = rref.created();
+    kept.creator = creator;
+    kept.owner = rref.owner().id;
     handles_.push_back({creator, kept.number, rref});
   }
 
   void ask_for_a_handle() {
-    const int asker = any_worker();
+    const int asker = live_worker();
     const int giver = any_worker();
     const Future given =
         network_.worker(asker).rpc_async(giver, builtin("hand_over"), {giver}, maybe_timed());
@@ -135,7 +156,7 @@ class Trial {
   }
 
   void fetch(const Handle& handle) {
-    fetches_.push_back({handle.number, handle.rref.rpc_async(builtin("read"))});
+    fetches_.push_back({handle.holder, handle.number, handle.rref.rpc_async(builtin("read"))});
   }
 
   bool creation_succeeded(int64_t number) const {
@@ -146,6 +167,7 @@ class Trial {
   bool step() {
     const bool stepped = network_.step();
     for (const Handle& handle : handles_) {
+      if (network_.is_dead(values_[handle.number].owner)) continue;
       EXPECT_FALSE(values_[handle.number].freed && creation_succeeded(handle.number))
           << "value " << handle.number << " was freed under worker " << handle.holder;
     }
@@ -154,28 +176,42 @@ class Trial {
 
   void check(const Fetch& fetch, bool must_agree) const {
     ASSERT_TRUE(fetch.answer.done()) << "a fetch of value " << fetch.number << " hangs";
+    const Kept& kept = values_[fetch.number];
+    const bool owner_is_dead = network_.is_dead(kept.owner);
+    const bool creator_is_dead = network_.is_dead(kept.creator);
     if (const std::optional<Error> error = fetch.answer.error()) {
-      EXPECT_FALSE(creation_succeeded(fetch.number)) << error->what();
-      EXPECT_EQ(error->kind(), ErrorKind::kTimeout);
+      EXPECT_TRUE(owner_is_dead || !creation_succeeded(fetch.number)) << error->what();
+      if (error->kind() == ErrorKind::kTimeout) return;
+      EXPECT_TRUE(owner_is_dead || creator_is_dead) << error->what();
+      EXPECT_EQ(error->kind(), ErrorKind::kPeerLost) << error->what();
     } else {
       EXPECT_EQ(fetch.answer.value().as_int(), fetch.number);
-      EXPECT_TRUE(!must_agree || creation_succeeded(fetch.number));
+      EXPECT_TRUE(!must_agree || creator_is_dead || creation_succeeded(fetch.number));
+      EXPECT_FALSE(must_agree && owner_is_dead);
     }
   }
 
   std::deque<Kept> values_;
   ShuffledNetwork network_;
+  int deaths_left_;
   std::vector<Handle> handles_;
   std::vector<Fetch> fetches_;
 };
 
-TEST(LoansTest, NoOrderOfMessagesFreesAValueEarlyOrLeaksIt) {
-  Trial::define_builtins();
-  for (uint64_t seed = 0; seed < kRuns && !HasFailure(); ++seed) {
-    SCOPED_TRACE("seed " + std::to_string(seed));
-    Trial(seed).run();
+class LoansTest : public testing::Test {
+ protected:
+  static void SetUpTestSuite() { Trial::define_builtins(); }
+
+  static void run_trials(int deaths) {
+    for (uint64_t seed = 0; seed < kRuns && !HasFailure(); ++seed) {
+      SCOPED_TRACE("seed " + std::to_string(seed));
+      Trial(seed, deaths).run();
+    }
   }
-}
+};
+
+TEST_F(LoansTest, NoOrderOfMessagesFreesAValueEarlyOrLeaksIt) { run_trials(0); }
+TEST_F(LoansTest, NorDoDeathsAmongThem) { run_trials(3); }
 
 }  // namespace
 }  // namespace farcall::test

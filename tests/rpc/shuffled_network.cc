@@ -1,5 +1,6 @@
 #include "tests/rpc/shuffled_network.h"
 
+#include <algorithm>
 #include <map>
 
 #include "farcall/core/future_state.h"
@@ -12,10 +13,31 @@ using detail::Task;
 
 class ShuffledNetwork::Member final : public detail::Agent {
  public:
-  Member(ShuffledNetwork& network, int rank) : network_(network), rank_(rank) {}
+  Member(ShuffledNetwork& network, int rank)
+      : network_(network),
+        rank_(rank),
+        directory_(std::make_shared<detail::Directory>(network.infos_, rank,
+                                                       detail::Directory::Size::kFixed, nullptr)) {}
 
-  const WorkerInfo& self() const override { return members()[rank_]; }
-  const std::vector<WorkerInfo>& members() const override { return network_.infos_; }
+  detail::Directory& directory() const override { return *directory_; }
+
+  void hear_of_death(int rank) {
+    directory_->remove(rank, detail::Fate::kExited);
+    for (const auto& call : std::exchange(served_[rank], {})) {
+      call->lose_caller();
+      call->abandon();
+    }
+    for (const Promise& reply : std::exchange(awaited_[rank], {})) {
+      reply.try_set_error(*directory_->why_gone(rank));
+    }
+  }
+
+  bool is_clear_of(int rank) const { return directory_->why_gone(rank) && !lending_->owes(rank); }
+  void forget(const std::vector<int>& gone) {
+    post_handler([=, this] {
+      if (lending_) lending_->forget(gone);
+    });
+  }
 
   void start(detail::RequestCallback callback, std::shared_ptr<detail::Lending> lending) override {
     callback_ = std::move(callback);
@@ -25,10 +47,15 @@ class ShuffledNetwork::Member final : public detail::Agent {
   Future call(int rank, Message request, const detail::CallSettings& settings) override {
     const Promise reply;
     reply.future().state()->mark_read();
+    awaited_[rank].push_back(reply);
+    reply.future().add_callback([this, rank](const Future&) {
+      std::erase_if(awaited_[rank], [](const Promise& each) { return each.future().done(); });
+    });
+    if (directory_->why_gone(rank)) post_handler([=, this] { hear_of_death(rank); });
     const auto call = std::make_shared<IncomingCall>(self(), kNever);
     Member& callee = *network_.members_[rank];
     send(callee, std::move(request),
-         [=, this, &callee, words = given_up_[rank].size()](const Message& arrived) {
+         [=, this, &callee, words = given_up_[rank].size()](Message& arrived) {
            for (size_t i = 0; i < words; ++i) given_up_[rank][i]->abandon();
            callee.serve(call, arrived, reply);
          });
@@ -47,19 +74,32 @@ class ShuffledNetwork::Member final : public detail::Agent {
   std::optional<uint64_t> calls_if_quiet() const override { return std::nullopt; }
   size_t pending_calls() const override { return 0; }
   detail::Traffic traffic() const override { return {}; }
-  void close() override { start(nullptr, nullptr); }
+  std::vector<int> callers() const override { return {}; }
+  std::vector<Future> unanswered_calls() const override { return {}; }
+  std::vector<Future> stop_calling(int) override { return {}; }
+  void disband() override {}
+
+  void close() override {
+    start(nullptr, nullptr);
+    for (const auto& [rank, replies] : std::exchange(awaited_, {})) {
+      for (const Promise& reply : replies) reply.try_set_error({ErrorKind::kCancelled, "closed"});
+    }
+  }
 
  private:
-  void send(Member& to, Message message, const std::function<void(const Message&)>& on_arrival) {
-    const auto loan =
-        message.references.empty() ? 0 : lending_->lend(std::exchange(message.references, {}));
+  void send(Member& to, Message message, const std::function<void(Message&)>& on_arrival) {
+    if (!lending_ || directory_->why_gone(to.rank_)) return;
+    const auto loan = message.references.empty()
+                          ? 0
+                          : lending_->lend(to.rank_, std::exchange(message.references, {}));
     post_handler([=, this, &to]() mutable {
+      if (!to.lending_ || to.directory_->why_gone(rank_)) return;
       if (loan != 0) message.borrower = to.lending_->borrow(rank_, loan);
       on_arrival(message);
     });
   }
 
-  Future run(const std::shared_ptr<IncomingCall>& call, const Message& request) {
+  Future run(const std::shared_ptr<IncomingCall>& call, Message& request) {
     try {
       if (call->abandoned()) throw detail::unwanted_call_error();
       return callback_(call, request);
@@ -68,8 +108,8 @@ class ShuffledNetwork::Member final : public detail::Agent {
     }
   }
 
-  void serve(const std::shared_ptr<IncomingCall>& call, const Message& request,
-             const Promise& reply) {
+  void serve(const std::shared_ptr<IncomingCall>& call, Message& request, const Promise& reply) {
+    served_[call->caller().id].push_back(call);
     run(call, request).add_callback([=, this](const Future& done) {
       call->take_turn();
       Member& caller = *network_.members_[call->caller().id];
@@ -84,13 +124,17 @@ class ShuffledNetwork::Member final : public detail::Agent {
 
   ShuffledNetwork& network_;
   const int rank_;
+  const std::shared_ptr<detail::Directory> directory_;
+  std::map<int, std::vector<Promise>> awaited_;                       // By callee.
+  std::map<int, std::vector<std::shared_ptr<IncomingCall>>> served_;  // By caller.
   detail::RequestCallback callback_;
   std::shared_ptr<detail::Lending> lending_;
   std::map<int, std::vector<std::shared_ptr<IncomingCall>>> given_up_;  // By callee.
 };
 
 ShuffledNetwork::ShuffledNetwork(int size, uint64_t seed) : random_(seed) {
-  for (int rank = 0; rank < size; ++rank) infos_.push_back({"w" + std::to_string(rank), rank});
+  for (int rank = 0; rank < size; ++rank)
+    infos_.push_back({"w" + std::to_string(rank), rank, rank});
   for (int rank = 0; rank < size; ++rank) {
     members_.push_back(std::make_shared<Member>(*this, rank));
     workers_.push_back(std::make_unique<Worker>(members_.back(), Duration::zero()));
@@ -102,7 +146,28 @@ ShuffledNetwork::~ShuffledNetwork() {
   while (step()) continue;
 }
 
+void ShuffledNetwork::kill(int rank) {
+  dead_.insert(rank);
+  unforgotten_.push_back(rank);
+  workers_[rank]->shutdown({.graceful = false});
+  for (const auto& member : members_) {
+    due_.emplace_back([member, rank] { member->hear_of_death(rank); });
+  }
+}
+
+bool ShuffledNetwork::forget_if_all_are_clear() {
+  if (unforgotten_.empty()) return false;
+  for (int rank = 0; rank < std::ssize(members_); ++rank) {
+    const auto is_clear_of = [&](int gone) { return members_[rank]->is_clear_of(gone); };
+    if (!is_dead(rank) && !std::ranges::all_of(unforgotten_, is_clear_of)) return false;
+  }
+  for (const auto& member : members_) member->forget(unforgotten_);
+  unforgotten_.clear();
+  return true;
+}
+
 bool ShuffledNetwork::step() {
+  if (forget_if_all_are_clear()) return true;
   if (due_.empty()) return false;
   // Often the newest, so that some things wait for very long.
   const auto chosen =

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <random>
+#include <set>
 
 #include "farcall/rpc/agent.h"
 #include "farcall/rpc/worker.h"
@@ -21,13 +22,22 @@ class ShuffledNetwork {
   Worker& worker(int rank) { return *workers_.at(rank); }
   size_t pick(size_t count) { return random_() % count; }
 
+  // What it has sent may still arrive. The others then hear of it, clear their debts and forget it,
+  // each in its own time, as a hub would have them.
+  void kill(int rank);
+  bool is_dead(int rank) const { return dead_.contains(rank); }
+
   // Makes one thing happen. False if there is nothing left.
   bool step();
 
  private:
   class Member;
 
+  bool forget_if_all_are_clear();
+
   std::mt19937_64 random_;
+  std::set<int> dead_;
+  std::vector<int> unforgotten_;
   std::vector<WorkerInfo> infos_;
   std::vector<detail::Task> due_;
   std::vector<std::shared_ptr<Member>> members_;

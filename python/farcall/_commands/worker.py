@@ -8,7 +8,7 @@ import farcall
 def add_to(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", help="the name that the others give in compile_workers")
     parser.add_argument("--rank", type=int, default=-1, help="default: $RANK")
-    parser.add_argument("--world-size", type=int, help="default: $WORLD_SIZE")
+    parser.add_argument("--world-size", type=int, default=-1, help="default: $WORLD_SIZE")
     parser.add_argument(
         "--init-method",
         default="env://",

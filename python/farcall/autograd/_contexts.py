@@ -1,9 +1,10 @@
 """The contexts that this worker takes part in, from their first call to their release.
 
-A context's id is its creator's rank, followed by a serial number. Calls and releases overtake each
-other, so a worker must know a context that is over when its late call comes. Rather than one id,
-a release therefore lists which of its creator's contexts are still open. The newest list of each
-creator is all that a worker keeps, and it also makes up for a release that never came.
+Workers go by their serials here, since a restarted one has the rank of the last. A context's id is
+its creator's serial, followed by a count. Calls and releases overtake each other, so a worker must
+know a context that is over when its late call comes. Rather than one id, a release therefore lists
+which of its creator's contexts are still open. The newest list of each creator is all that a worker
+keeps, and it also makes up for a release that never came. A creator that is gone has none open.
 """
 
 from __future__ import annotations
@@ -24,22 +25,23 @@ from farcall.autograd._gradients import Gradients
 if TYPE_CHECKING:
     from farcall.autograd._pass import Key, Pass
 
-_SERIAL_BITS = 48
+_COUNT_BITS = 48
 _NOTICES_KEPT = 64
 
 _lock = threading.Lock()  # Guards what follows, and each context's `callees` and `is_over`.
 _contexts: dict[int, Context] = {}
 _open_by_creator: dict[int, tuple[int, list[int]]] = {}  # Its next id, and the open ones below it.
 _opened = 0
+_is_watching = False
 _notices: deque[_core.Future[None]] = deque()  # Needs no lock.
 
 
 class Context:
     """This worker's part of one context."""
 
-    def __init__(self, context_id: int, rank: int) -> None:
+    def __init__(self, context_id: int, worker: int) -> None:
         self.id = context_id
-        self.rank = rank
+        self.worker = worker
         self.is_over = False
         self.callees: set[int] = set()
         self.send_numbers = itertools.count(1)
@@ -47,10 +49,10 @@ class Context:
         self.passes: dict[Key, Pass] = {}
         self.gradients = Gradients()
 
-    def admit_callee(self, rank: int) -> bool:
+    def admit_callee(self, worker: int) -> bool:
         """Has the release passed on to that worker. False if it is too late for that."""
         with _lock:
-            self.callees.add(rank)
+            self.callees.add(worker)
             return not self.is_over
 
     def end(self) -> None:
@@ -62,9 +64,9 @@ class Context:
 
 def create() -> Context:
     global _opened
-    rank = _core.get_worker_info().id
+    worker = _own_serial()
     with _lock:
-        context = Context(rank << _SERIAL_BITS | _opened, rank)
+        context = Context(worker << _COUNT_BITS | _opened, worker)
         _opened += 1
         _contexts[context.id] = context
     return context
@@ -74,7 +76,10 @@ def join(context_id: int) -> Context:
     """This worker's part of the context, made if need be, and kept unless the context is over."""
     if context := _contexts.get(context_id):
         return context
-    context = Context(context_id, _core.get_worker_info().id)
+    context = Context(context_id, _own_serial())
+    creator = context_id >> _COUNT_BITS
+    if creator not in _open_by_creator:
+        _note_if_gone(creator)
     with _lock:
         context.is_over = _is_over(context_id)
         return context if context.is_over else _contexts.setdefault(context_id, context)
@@ -110,16 +115,16 @@ def release(context_id: int) -> None:
         if context is None:
             return  # The worker has shut down.
         context.is_over = True
-        next_id = context.rank << _SERIAL_BITS | _opened
-        still_open = [each.id for each in _created_by(context.rank) if not each.is_over]
-    _on_release(context.rank, next_id, still_open)
+        next_id = context.worker << _COUNT_BITS | _opened
+        still_open = [each.id for each in _created_by(context.worker) if not each.is_over]
+    _on_release(context.worker, next_id, still_open)
 
 
-def notify(ranks: Iterable[int], function: Callable[..., None], *args: Any) -> None:
+def notify(workers: Iterable[int], function: Callable[..., None], *args: Any) -> None:
     """Calls workers that may be gone, as this one may be, and waits for none."""
-    for rank in ranks:
+    for worker in workers:
         with contextlib.suppress(RpcError):
-            _notices.append(_core.rpc_async(rank, function, args))
+            _notices.append(_core.rpc_async(_core.member_with_serial(worker), function, args))
     # Their answers are read some calls later, which unlike a callback wakes no thread.
     while len(_notices) > _NOTICES_KEPT:
         disregard([_notices.popleft()])
@@ -139,6 +144,30 @@ def _read(reply: _core.Future[None]) -> None:
         reply.value()
 
 
+def _own_serial() -> int:
+    """It also begins to watch for deaths, which a worker with no contexts need not."""
+    global _is_watching
+    serial = _core.get_worker_info()._serial
+    with _lock:
+        was_watching, _is_watching = _is_watching, True
+    if not was_watching:
+        _core.watch_members(_on_member_change)
+    return serial
+
+
+def _note_if_gone(creator: int) -> None:
+    """For one that went before the watching began."""
+    with _lock:
+        _open_by_creator.setdefault(creator, (0, []))
+    if all(member._serial != creator for member in _core.members()):
+        _on_member_change(_core.member_with_serial(creator), "lost")
+
+
+def _on_member_change(member: _core.WorkerInfo, change: str) -> None:
+    if change != "joined":
+        _on_release(member._serial, member._serial + 1 << _COUNT_BITS, [])
+
+
 def _on_release(creator: int, next_id: int, still_open: list[int]) -> None:
     with _lock:
         known_next_id, known_open = _open_by_creator.get(creator, (0, []))
@@ -149,21 +178,23 @@ def _on_release(creator: int, next_id: int, still_open: list[int]) -> None:
             context.is_over = True
         newest = _open_by_creator[creator]
     for context in ended:
-        notify(context.callees - {creator, context.rank}, _on_release, creator, *newest)
+        notify(context.callees - {creator, context.worker}, _on_release, creator, *newest)
         context.end()
 
 
-def _created_by(rank: int) -> list[Context]:
-    return [context for context in _contexts.values() if context.id >> _SERIAL_BITS == rank]
+def _created_by(worker: int) -> list[Context]:
+    return [context for context in _contexts.values() if context.id >> _COUNT_BITS == worker]
 
 
 def _is_over(context_id: int) -> bool:
-    next_id, still_open = _open_by_creator.get(context_id >> _SERIAL_BITS, (0, []))
+    next_id, still_open = _open_by_creator.get(context_id >> _COUNT_BITS, (0, []))
     return context_id < next_id and context_id not in still_open
 
 
 def _forget_all() -> None:
+    global _is_watching
     with _lock:
+        _is_watching = False
         ended = list(_contexts.values())
         for context in ended:
             context.is_over = True

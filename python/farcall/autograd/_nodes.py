@@ -7,7 +7,7 @@ import torch
 
 from farcall._errors import InvalidArgument
 
-# Where a tensor came from: the context's id, the sender's rank, and its number for that send.
+# Where a tensor came from: the context's id, the sender's serial, and its number for that send.
 Origin = tuple[int, int, int]
 
 

@@ -26,10 +26,10 @@ from farcall.autograd._nodes import Origin, running_pass
 _SECONDS_BETWEEN_CHECKS = 1.0
 _FAILED_ELSEWHERE = "backward() has failed on another worker"
 
-# The context's id, the rank of the caller of backward(), and its serial number for the pass.
+# The context's id, the serial of the caller of backward(), and its number for the pass.
 Key = tuple[int, int, int]
 
-_serial_numbers = itertools.count()
+_pass_numbers = itertools.count()
 _running: set["Pass"] = set()
 
 
@@ -102,7 +102,8 @@ class Pass:
             try:
                 _core.wait_any([arrival, *self._replies], _SECONDS_BETWEEN_CHECKS)
             except RpcTimeout:  # Nobody would tell this worker if the caller had died.
-                _core.rpc_sync(self._key[1], _check_is_running, (self._key,))
+                caller = _core.member_with_serial(self._key[1])
+                _core.rpc_sync(caller, _check_is_running, (self._key,))
             self._read_replies()
         self._raise_if_stopped()
         return self._arrivals.pop(send_number).value()
@@ -110,11 +111,13 @@ class Pass:
     def return_gradient(self, origin: Origin, gradient: torch.Tensor | None) -> None:
         _, sender, number = origin
         self._raise_if_stopped()
-        if sender == self._context.rank:
+        if sender == self._context.worker:
             self.deliver(number, gradient)
         else:
             args = self._key, number, gradient
-            self._replies.append(_core.rpc_async(sender, _on_gradient, args))
+            self._replies.append(
+                _core.rpc_async(_core.member_with_serial(sender), _on_gradient, args)
+            )
 
     def begin_accumulating(self) -> None:
         self._raise_if_stopped()
@@ -147,17 +150,19 @@ class Pass:
 
 
 def coordinate(context: _contexts.Context, roots: list[torch.Tensor], retain_graph: bool) -> None:
-    key = context.id, context.rank, next(_serial_numbers)
+    key = context.id, context.worker, next(_pass_numbers)
     own = Pass(context, key, retain_graph)
     others: set[int] = set()
     try:
         origins = [origin for root in roots for origin in own.graph.add_root(root)]
         while origins:
             by_sender = _group_by_sender(context, origins)
-            own_sends = by_sender.pop(context.rank, [])
+            own_sends = by_sender.pop(context.worker, [])
             others.update(by_sender)
             walks = [
-                _core.rpc_async(sender, _on_walk, (key, retain_graph, numbers))
+                _core.rpc_async(
+                    _core.member_with_serial(sender), _on_walk, (key, retain_graph, numbers)
+                )
                 for sender, numbers in by_sender.items()
             ]
             origins = own.expect(own_sends)

@@ -50,7 +50,7 @@ class Recorder:
             if not fetches and not _needs_gradient((args, kwargs)):
                 return unchanged
             func = _differentiable(func)
-        if not callable(func) or not self.context.admit_callee(to.id):
+        if not callable(func) or not self.context.admit_callee(to._serial):
             return unchanged
         call: tuple[Any, ...]
         name = _core.name_of(func)
@@ -110,7 +110,7 @@ class Recorder:
         context = self.context
         number = next(context.send_numbers)
         context.sends[number] = _nodes.with_priority(number, _nodes.Send, tensor, number)
-        return context.id, context.rank, number
+        return context.id, context.worker, number
 
 
 def current() -> _contexts.Context | None:

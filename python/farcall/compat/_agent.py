@@ -8,16 +8,15 @@ from farcall._errors import InvalidArgument
 class RpcAgent:
     """A view of this process's worker. Counts are strings, as in torch."""
 
-    is_static_group = True
-
     def __init__(self) -> None:
-        self.options: Options | None = None  # Set by init_rpc().
+        self.options: Options | None = None  # Set by init_rpc(), as is the next.
+        self.is_static_group = True
 
     def get_worker_info(self, worker: str | int | None = None) -> WorkerInfo:
         return farcall.get_worker_info(worker)
 
     def get_worker_infos(self) -> list[WorkerInfo]:
-        return farcall.get_worker_infos()
+        return _core.whole_group()
 
     def get_debug_info(self) -> dict[str, str]:
         info = {"agent.client_active_calls": str(_core.traffic()["pending_calls"])}

@@ -32,9 +32,11 @@ def init_rpc(
     joining.init_method, _, query = options.init_method.partition("?")
     in_url = dict(parse_qsl(query))
     rank = int(in_url.get("rank", -1)) if rank == -1 else operator.index(rank)
-    if world_size in (None, -1):
-        world_size = int(in_url["world_size"]) if "world_size" in in_url else None
-    if rank == -1 and "RANK" not in os.environ:
+    if world_size in (None, -1) and "world_size" in in_url:
+        world_size = int(in_url["world_size"])
+    elif world_size is None and joining.init_method == "env://" and "WORLD_SIZE" in os.environ:
+        world_size = -1  # torch cannot tell None from none given, and a launcher's group is fixed.
+    if rank == -1 and _core.launched_rank() is None:
         phrase = _phrases.NO_RANK_VARIABLE if joining.init_method == "env://" else _phrases.NO_RANK
         raise InvalidArgument(f"{phrase}: pass `rank`, or start the program with torchrun.")
 
@@ -43,4 +45,4 @@ def init_rpc(
         joining.rpc_timeout = max(options.rpc_timeout, default_pg_timeout.total_seconds())
     farcall.init_rpc(name, backend, rank, world_size, joining)
     _core.set_rpc_timeout(options.rpc_timeout)
-    agent.options = options
+    agent.options, agent.is_static_group = options, world_size is not None

@@ -29,6 +29,9 @@ _BY_PATTERN = {
     r"an RRef can be pickled": "Can not pickle rref in python pickler:",
     r"unknown worker": "could not find destination:",
     r"ranks \d+ and \d+ both have the name": "A worker's name is not unique:",
+    r"the group there has a fixed world_size": (
+        "RPC group mixes statically and dynamically initialized members which is not supported."
+    ),
     r"autograd context (\S+) is unknown": r"Could not find autograd context with id: \1:",
     r"this thread is in autograd context": "Already have an autograd context id for this thread:",
     r"backward\(\) needs a context": "User RRefs require 'dist_autograd_ctx_id' to be specified:",

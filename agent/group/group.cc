@@ -1,0 +1,150 @@
+#include "farcall/agent/group/group.h"
+
+#include <fmt/core.h>
+
+#include "farcall/core/blocking.h"
+#include "farcall/core/log.h"
+
+namespace farcall::detail {
+namespace {
+
+// After this, a worker that leaves may be taken for lost.
+constexpr std::chrono::milliseconds kGoodbyeTime{500};
+
+template <class T>
+T await(std::future<T> outcome, Deadline deadline, const char* awaited) {
+  while (outcome.wait_for(kInterruptInterval) != std::future_status::ready) {
+    check_interrupt();
+    if (Clock::now() < deadline) continue;
+    throw Error(ErrorKind::kTimeout,
+                fmt::format("timed out waiting for {}. A worker may be frozen or cut off: look in "
+                            "the others' output, or allow a longer time-out.",
+                            awaited));
+  }
+  return outcome.get();
+}
+
+WorkerInfo info_of(int serial, const Member& member) { return {member.name, member.rank, serial}; }
+
+}  // namespace
+
+Group::Group(const LinkContext& context, std::shared_ptr<GroupNetwork> network, Heartbeat heartbeat)
+    : loop_(context.loop),
+      callbacks_(context.callbacks),
+      network_(std::move(network)),
+      heartbeat_(heartbeat),
+      switchboard_(*loop_, *network_, *this),
+      membership_(network_->members(), switchboard_, *this) {}
+
+// Heartbeats wait for the entry, since until then the others may not have begun to answer.
+void Group::enter_fixed_group(Deadline deadline) {
+  loop_->post([this] {
+    is_fixed_ = true;
+    make_directory(Directory::Size::kFixed);
+    switchboard_.begin_answering();
+    membership_.enter_fixed_group();
+  });
+  await(entry_.get_future(), deadline, "the workers that have joined to connect to rank 0");
+}
+
+void Group::enter_dynamic_group(const std::optional<Member>& hub, Deadline deadline) {
+  loop_->post([this, hub] { hub ? membership_.apply_to(*hub) : membership_.found_group(); });
+  await(entry_.get_future(), deadline, "the group's members to admit this worker");
+}
+
+Search::Result Group::search(std::vector<Member> contacts, Deadline deadline) {
+  const auto result = std::make_shared<std::promise<Search::Result>>();
+  std::future<Search::Result> outcome = result->get_future();
+  loop_->post([this, contacts = std::move(contacts), result] {
+    if (searches_.empty()) {
+      switchboard_.begin_answering();
+      switchboard_.begin_heartbeats(heartbeat_);
+    }
+    searches_.emplace_back(switchboard_, contacts,
+                           [result](Search::Result found) { result->set_value(std::move(found)); });
+  });
+  return await(std::move(outcome), deadline, "the workers that have joined before to answer");
+}
+
+void Group::hold(std::shared_ptr<StoreKeeper> keeper) {
+  loop_->post([this, keeper = std::move(keeper)] {
+    keeper_ = keeper;
+    if (is_hub_) keeper_->start();
+  });
+}
+
+void Group::serve(Agent agent) {
+  loop_->post([this, agent = std::move(agent)] { agent_ = agent; });
+}
+
+void Group::disband() {
+  loop_->post([this] { membership_.disband(); });
+}
+
+void Group::leave() {
+  const std::future<void> told = exit_.get_future();
+  if (loop_->post([this] { membership_.leave(); })) told.wait_for(kGoodbyeTime);
+}
+
+void Group::close() {
+  switchboard_.close();
+  keeper_.reset();
+}
+
+void Group::make_directory(Directory::Size size) {
+  const MemberTable& table = network_->members();
+  std::vector<WorkerInfo> members;
+  members.reserve(table.live.size());
+  for (const auto& [serial, member] : table.live) members.push_back(info_of(serial, member));
+  directory_ = std::make_shared<Directory>(members, table.own_serial, size, callbacks_);
+}
+
+Lines::Listener& Group::listener_of(LineId line) {
+  if (!searches_.empty() && searches_.back().owns(line)) return searches_.back();
+  return membership_;
+}
+
+void Group::on_entry(const std::optional<Error>& failure) {
+  if (failure) return entry_.set_exception(std::make_exception_ptr(*failure));
+  is_fixed_ ? switchboard_.begin_heartbeats(heartbeat_) : make_directory(Directory::Size::kDynamic);
+  entry_.set_value();
+}
+
+void Group::on_exit() { exit_.set_value(); }
+
+void Group::on_joined(int serial, const Member& member) {
+  if (directory_ && !is_fixed_) directory_->add(info_of(serial, member));
+}
+
+void Group::on_gone(int serial, Fate fate) {
+  if (!directory_) return;
+  directory_->remove(serial, fate);
+  log_debug(directory_->why_gone(serial)->what());
+  if (fate == Fate::kEstranged && !std::exchange(has_warned_, true)) {
+    log_warning(directory_->why_gone(serial)->what());
+  }
+  if (agent_) agent_->on_gone(serial);
+}
+
+void Group::on_becoming_hub() {
+  is_hub_ = true;
+  if (keeper_) keeper_->start();
+}
+
+bool Group::is_clear_of(const std::vector<int>& gone) {
+  return agent_ && agent_->is_clear_of(gone);
+}
+
+void Group::forget(const std::vector<int>& gone) {
+  if (agent_) agent_->forget(gone);
+}
+
+void Group::on_note(LineId line, int dialler, const Note& note) {
+  listener_of(line).on_note(line, dialler, note);
+}
+
+void Group::on_end(LineId line, Fate fate, const Error& reason) {
+  listener_of(line).on_end(line, fate, reason);
+}
+
+}  // namespace farcall::detail

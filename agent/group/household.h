@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+
+#include "farcall/agent/group/note.h"
+
+namespace farcall::detail {
+
+// How often a worker that is not yet clear of the dead is asked again.
+inline constexpr std::chrono::milliseconds kClearingInterval{5};
+
+// The worker that a Membership acts for. Called on that one's thread.
+class Household {
+ public:
+  virtual ~Household() = default;
+
+  // Once: it is in the group, or else the reason why not. That is kPeerLost if another try, as a
+  // new incarnation, may succeed.
+  virtual void on_entry(const std::optional<Error>& failure) = 0;
+
+  // Once, after leave(): the group knows.
+  virtual void on_exit() = 0;
+
+  virtual void on_joined(int serial, const Member& member) = 0;
+  virtual void on_gone(int serial, Fate fate) = 0;
+  virtual void on_becoming_hub() = 0;
+
+  // Whether its links with them are closed, and no RRef of its depends on them.
+  virtual bool is_clear_of(const std::vector<int>& gone) = 0;
+
+  // Every live member has been.
+  virtual void forget(const std::vector<int>& gone) = 0;
+};
+
+}  // namespace farcall::detail

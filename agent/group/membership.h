@@ -1,0 +1,81 @@
+#pragma once
+
+#include <optional>
+
+#include "farcall/agent/group/hub.h"
+
+namespace farcall::detail {
+
+// One worker's part in keeping track of who is in its group.
+//
+// Each member keeps one line, to the oldest live member, which is the Hub. If that line ends, the
+// member holds the hub dead, and reports to the next oldest. That one waits until it has seen the
+// same for itself, so a member that was cut off cannot talk the others out of their hub. A death is
+// final, and whoever is held dead finds its lines ended and its handshakes refused. So after a
+// partition each side holds the other dead.
+//
+// It knows no sockets or clocks. For one thread; it must outlive what it posts.
+class Membership final : public Lines::Listener {
+ public:
+  Membership(MemberTable& table, Lines& lines, Household& household);
+
+  // One of these begins it, and leads to Household::on_entry(). For the first, the table is full.
+  void enter_fixed_group();
+  void found_group();
+  void apply_to(const Member& hub);
+
+  // As Agent::disband().
+  void disband();
+
+  // Leads to Household::on_exit().
+  void leave();
+
+  void on_note(LineId line, int dialler, const Note& note) override;
+  void on_end(LineId line, Fate fate, const Error& reason) override;
+
+ private:
+  enum class State : uint8_t { kOutside, kInside, kLeaving, kOver };
+
+  // A note that must wait until this worker is inside, or is the hub.
+  struct Early {
+    LineId line;
+    int dialler;
+    Note note;
+  };
+
+  void enter();
+  void fail_to_enter(const Error& error);
+  void on_gone(int serial, Fate fate);
+  void take_early_notes();
+  void answer_inquiry(LineId line);
+
+  void follow_the_oldest();
+  void become_hub();
+  void on_note_from_hub(const Note& note);
+  void on_hub_gone(Fate fate);
+  void report_when_clear();
+
+  // A probe is a line with no notes, which finds out about a member that has no line to this one.
+  void probe_later(Duration delay);
+  void probe();
+  void end_probe(int serial);
+  void on_probe_failed(int serial, Fate fate);
+
+  Lines& lines_;
+  Household& household_;
+  Ledger ledger_;
+  State state_ = State::kOutside;
+  bool is_fixed_ = false;
+  std::vector<Early> early_;
+  std::map<int, LineId> probes_;  // By serial.
+  std::optional<Hub> hub_;
+
+  // While another member is the hub.
+  LineId hub_line_ = 0;
+  int64_t round_ = 0;  // Of its last news. Zero before the first.
+  bool is_clearing_ = false;
+  int newest_batch_ = 0;  // The first of the serials that some others may not have heard of.
+  std::map<int, Fate> failed_probes_;
+};
+
+}  // namespace farcall::detail

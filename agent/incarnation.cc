@@ -1,0 +1,153 @@
+#include "farcall/agent/incarnation.h"
+
+#include <fmt/core.h>
+
+#include "farcall/agent/linked_agent.h"
+#include "farcall/agent/net/local_socket.h"
+#include "farcall/agent/rendezvous/contact_log.h"
+#include "farcall/agent/rendezvous/interfaces.h"
+#include "farcall/agent/rendezvous/rendezvous.h"
+#include "farcall/core/backoff.h"
+#include "farcall/core/log.h"
+
+namespace farcall::detail {
+namespace {
+
+// A store that a worker serves may be new because the last one died, and not because the group is.
+// This is how long the survivors have to write into it.
+constexpr std::chrono::milliseconds kSurvivorTime{500};
+
+constexpr std::chrono::milliseconds kFirstPause{10};
+constexpr std::chrono::milliseconds kLongestPause{1000};
+
+// The others must have a moment to connect, even if the last one came at the last moment.
+constexpr std::chrono::seconds kMinConnectTime{5};
+
+Error unreachable_error(ErrorKind kind, const std::string& who, const Error& cause) {
+  return {kind, fmt::format("this worker cannot join, since {} is lost: {}. Look in its output. If "
+                            "it is still running, set FARCALL_SOCKET_IFNAME on it to an interface "
+                            "that this host can reach.",
+                            who, cause.what())};
+}
+
+}  // namespace
+
+Incarnation::Incarnation(const GroupSettings& settings, const std::string& listen_host)
+    : settings_(settings),
+      tcp_listener_(listen_on(listen_host, 0)),
+      local_listener_(settings.shared_memory ? listen_locally(number_) : Fd()) {}
+
+Incarnation::~Incarnation() {
+  if (!context_) return;
+  context_->loop->stop();
+  if (group_) group_->close();
+  if (network_) network_->close();
+}
+
+std::unique_ptr<Incarnation> Incarnation::join_fixed_group(const GroupSettings& settings) {
+  const Secret secret = Secret::load();
+  const Deadline deadline = deadline_after(settings.join_timeout);
+  Rendezvous rendezvous(settings.init_method, settings.rank, *settings.world_size, secret,
+                        deadline);
+  std::unique_ptr<Incarnation> self(new Incarnation(settings, rendezvous.listen_host()));
+  const std::vector<Member> members = rendezvous.join(self->describe(rendezvous.advertised_host()));
+  self->set_up({secret, MemberTable::of_fixed_group(members, settings.rank)});
+  try {
+    self->group_->enter_fixed_group(std::max(deadline, Clock::now() + kMinConnectTime));
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kPeerLost) throw;
+    throw unreachable_error(error.kind(), fmt::format("rank 0 ('{}')", members[0].name), error);
+  }
+  return self;
+}
+
+std::unique_ptr<Incarnation> Incarnation::join_dynamic_group(const GroupSettings& settings) {
+  if (settings.rank < 0 || settings.rank == INT32_MAX) {
+    throw Error(ErrorKind::kInvalidArgument,
+                fmt::format("rank is {}, but must be from 0 to {}", settings.rank, INT32_MAX - 1));
+  }
+  const Secret secret = Secret::load();
+  const Deadline deadline = deadline_after(settings.join_timeout);
+  for (Duration pause = kFirstPause;; pause = std::min<Duration>(pause * 2, kLongestPause)) {
+    try {
+      return try_dynamic_group(settings, secret, deadline);
+    } catch (const StoreLost& lost) {
+      if (Clock::now() + pause >= deadline) {
+        throw unreachable_error(ErrorKind::kTimeout, "the group's store", lost);
+      }
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kPeerLost) throw;
+      if (Clock::now() + pause >= deadline) {
+        throw unreachable_error(ErrorKind::kTimeout, "the group's oldest member", error);
+      }
+    }
+    for (Backoff backoff(Clock::now() + pause); backoff.pause();) continue;
+  }
+}
+
+std::unique_ptr<Incarnation> Incarnation::try_dynamic_group(const GroupSettings& settings,
+                                                            const Secret& secret,
+                                                            Deadline deadline) {
+  const StoreLocation location = parse_init_method(settings.init_method);
+  const std::string named_host = named_interface_host();
+  const bool may_serve = settings.rank == 0 && !launcher_serves_store();
+  auto access = std::make_unique<StoreAccess>(location, may_serve, deadline);
+  const TcpStore* connection = access->connection();
+
+  std::string host = named_host.empty() ? access->own_host() : named_host;
+  if (named_host.empty() && connection != nullptr && is_loopback(host)) host.clear();
+  std::unique_ptr<Incarnation> self(new Incarnation(settings, named_host));
+  const Member member = self->describe(host);
+  self->set_up({secret, {member}, connection != nullptr ? connection->address().host : ""});
+
+  const bool store_may_be_new = connection != nullptr && !launcher_serves_store();
+  self->group_->enter_dynamic_group(
+      self->find_hub(access->store(), secret, member, store_may_be_new ? kSurvivorTime : Duration(),
+                     deadline),
+      deadline);
+  const auto keeper = std::make_shared<StoreKeeper>(std::move(access), location, secret, member);
+  if (may_serve) keeper->start();
+  self->group_->hold(keeper);
+  return self;
+}
+
+std::optional<Member> Incarnation::find_hub(Store& store, const Secret& secret, const Member& self,
+                                            Duration survivor_time, Deadline deadline) {
+  ContactLog log(store, secret);
+  const Search::Result first = group_->search(log.add_newcomer(self), deadline);
+  if (first.hub) return first.hub;
+
+  std::vector<Member> contacts = log.fixed_group();
+  for (Member& each : log.await_members(Clock::now() + survivor_time)) {
+    contacts.push_back(std::move(each));
+  }
+  const Search::Result second = group_->search(std::move(contacts), deadline);
+  if (second.refusal) throw Error(*second.refusal);
+  if (first.doubt && !second.hub) {
+    log_warning(
+        fmt::format("worker '{}' founds a new group, though an earlier one may be running out of "
+                    "its reach ({})",
+                    self.name, first.doubt->what()));
+  }
+  return second.hub;
+}
+
+std::shared_ptr<Agent> Incarnation::make_agent() {
+  const LinkedAgent::Settings agent{group_->directory(), settings_.device_maps,
+                                    settings_.heartbeat_limit, group_};
+  return std::make_shared<LinkedAgent>(std::move(context_), network_, agent);
+}
+
+Member Incarnation::describe(const std::string& advertised_host) const {
+  return {settings_.name, settings_.rank, number_, {advertised_host, local_port(tcp_listener_)}};
+}
+
+void Incarnation::set_up(Credentials credentials) {
+  context_ = std::make_shared<LinkContext>(settings_.max_running_handlers);
+  network_ = std::make_shared<GroupNetwork>(
+      context_->loop, GroupNetwork::Settings{std::move(credentials), std::move(tcp_listener_),
+                                             std::move(local_listener_), settings_.multi_lane});
+  group_ = std::make_shared<Group>(*context_, network_, Heartbeat(settings_.heartbeat_limit));
+}
+
+}  // namespace farcall::detail

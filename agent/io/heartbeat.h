@@ -1,0 +1,44 @@
+#pragma once
+
+#include <algorithm>
+#include <climits>
+
+#include "farcall/agent/io/event_loop.h"
+
+namespace farcall::detail {
+
+// How silence is measured. It is counted in checks and not in time, so that a worker that was
+// itself paused does not wake up to find all its peers dead.
+class Heartbeat {
+ public:
+  // Zero for no limit.
+  explicit Heartbeat(Duration limit)
+      : interval_(limit == Duration::zero() ? kMaxInterval
+                                            : std::min<Duration>(limit / kMinChecks, kMaxInterval)),
+        checks_(limit == Duration::zero() ? INT_MAX / kMinChecks
+                                          : static_cast<int>(std::min<Duration::rep>(
+                                                limit / interval_, INT_MAX / kMinChecks))) {}
+
+  // How many silent checks in a row each bears. Both end within the limit, and a line sooner, so
+  // that it is the whole group that gives up on a frozen member and not just one of its callers.
+  int patience_of_links() const { return checks_ - 3; }
+  int patience_of_lines() const { return checks_ * (kMinChecks - 6) / kMinChecks; }
+
+  // Runs `check` on the loop at a steady pace, for as long as the loop runs.
+  void repeat(EventLoop& loop, Task check, Deadline last = Clock::now()) const {
+    const Deadline next = std::max(last + interval_, Clock::now() + interval_ / 2);
+    loop.post_at(next, [*this, &loop, check = std::move(check), next] {
+      repeat(loop, check, next);
+      check();
+    });
+  }
+
+ private:
+  static constexpr int kMinChecks = 32;
+  static constexpr Duration kMaxInterval = std::chrono::seconds(2);
+
+  Duration interval_;
+  int checks_;
+};
+
+}  // namespace farcall::detail

@@ -1,0 +1,108 @@
+#include "farcall/agent/net/dial.h"
+
+#include <fmt/core.h>
+
+#include "farcall/agent/net/local_socket.h"
+#include "farcall/core/log.h"
+
+namespace farcall::detail {
+namespace {
+
+using std::chrono::milliseconds;
+
+constexpr milliseconds kFirstPause{4};
+constexpr milliseconds kLongestPause{500};
+constexpr milliseconds kReviewInterval{250};
+
+// The kernel's own tries grow ever rarer, and would miss the healing of a partition.
+constexpr std::chrono::seconds kConnectTime{3};
+
+// A worker hangs up when it is crowded, or when it dies, which the next try shows.
+constexpr int kMaxHangUps = 4;
+
+class Dialler : public std::enable_shared_from_this<Dialler> {
+ public:
+  Dialler(EventLoop& loop, std::shared_ptr<const Credentials> credentials, Dial wish)
+      : loop_(loop), credentials_(std::move(credentials)), wish_(std::move(wish)) {}
+
+  void try_once() {
+    if (!wish_.is_wanted()) return;
+    Fd socket = wish_.tries_local_socket ? connect_locally(wish_.to.incarnation) : Fd();
+    if (!socket) return try_tcp();
+    shake_hands(std::move(socket), true, [self = shared_from_this()](const Error& error) {
+      if (error.kind() == ErrorKind::kOverloaded) return self->on_failure(error);
+      log_debug(fmt::format("no shared memory with '{}': {}", self->wish_.to.name, error.what()));
+      self->try_tcp();
+    });
+  }
+
+ private:
+  Address address() const {
+    const Address& told = wish_.to.address;
+    return {told.host.empty() ? credentials_->store_host : told.host, told.port};
+  }
+
+  void try_tcp() {
+    if (!wish_.is_wanted()) return;
+    try {
+      shake_hands(start_connect(address()), false,
+                  std::bind_front(&Dialler::on_failure, shared_from_this()));
+    } catch (...) {
+      on_failure(current_error());
+    }
+  }
+
+  void shake_hands(Fd socket, bool is_local, Exchange::Failed failed) {
+    review_later(greet(loop_, credentials_, std::move(socket), is_local, wish_.to, wish_.errand,
+                       {wish_.outcome.succeeded, std::move(failed)}),
+                 Clock::now() + kConnectTime);
+  }
+
+  void review_later(std::weak_ptr<Exchange> weak, Deadline connect_by) {
+    loop_.post_at(Clock::now() + kReviewInterval,
+                  [self = weak_from_this(), weak = std::move(weak), connect_by] {
+                    const auto dialler = self.lock();
+                    const std::shared_ptr<Exchange> handshake = weak.lock();
+                    if (dialler && handshake) dialler->review(handshake, connect_by);
+                  });
+  }
+
+  void review(const std::shared_ptr<Exchange>& handshake, Deadline connect_by) {
+    if (wish_.is_wanted() && (handshake->is_connected() || Clock::now() < connect_by)) {
+      return review_later(handshake, connect_by);
+    }
+    handshake->fail({ErrorKind::kTimeout, "no answer"});
+  }
+
+  void on_failure(const Error& error) {
+    if (!wish_.is_wanted()) return;
+    const Error explained(error.kind(), fmt::format("it cannot be reached at {} ({})",
+                                                    to_string(address()), error.what()));
+    if (!may_pass(error.kind())) {
+      return wish_.outcome.failed(error.kind() == ErrorKind::kAuthentication ? error : explained);
+    }
+    if (wish_.on_setback) wish_.on_setback(explained);
+    loop_.post_at(Clock::now() + pause_, [self = shared_from_this()] { self->try_once(); });
+    pause_ = std::min(pause_ * 3, kLongestPause);
+  }
+
+  bool may_pass(ErrorKind kind) {
+    if (kind == ErrorKind::kCancelled) return ++hang_ups_ < kMaxHangUps;
+    return kind == ErrorKind::kOverloaded ||
+           (kind == ErrorKind::kTimeout && wish_.outwaits_the_network);
+  }
+
+  EventLoop& loop_;
+  const std::shared_ptr<const Credentials> credentials_;
+  const Dial wish_;
+  milliseconds pause_ = kFirstPause;
+  int hang_ups_ = 0;
+};
+
+}  // namespace
+
+void dial(EventLoop& loop, std::shared_ptr<const Credentials> credentials, Dial wish) {
+  std::make_shared<Dialler>(loop, std::move(credentials), std::move(wish))->try_once();
+}
+
+}  // namespace farcall::detail

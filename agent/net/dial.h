@@ -1,0 +1,27 @@
+#pragma once
+
+#include "farcall/agent/net/handshake.h"
+
+namespace farcall::detail {
+
+// One wish for a connection to a member.
+struct Dial {
+  Member to;
+  Errand errand;
+  bool tries_local_socket = false;  // Before TCP.
+
+  // Whether to go on while there is no way to the member's host, which says nothing of the member.
+  bool outwaits_the_network = true;
+
+  // It ends without an outcome once this is false.
+  std::function<bool()> is_wanted;
+
+  // Hears of each failure that is followed by another try.
+  std::function<void(const Error&)> on_setback;
+  Outcome outcome;
+};
+
+// Connects and shakes hands, and tries again after whatever may pass. For the loop's thread only.
+void dial(EventLoop& loop, std::shared_ptr<const Credentials> credentials, Dial wish);
+
+}  // namespace farcall::detail

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <vector>
+
+#include "farcall/python/objects.h"
+#include "farcall/rpc/worker_info.h"
+
+// Who is in the process's group. Both need the GIL.
+namespace farcall::detail::py {
+
+// As Directory::whole_group().
+std::vector<WorkerInfo> whole_group();
+
+void bind_members(nb::module_& module);
+
+}  // namespace farcall::detail::py

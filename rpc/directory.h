@@ -1,0 +1,100 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "farcall/core/error.h"
+#include "farcall/core/executor.h"
+#include "farcall/rpc/worker_info.h"
+
+namespace farcall::detail {
+
+class MemberWatch;
+
+// An RRef's id has room for this many serials.
+inline constexpr int kSerialBits = 22;
+
+// How a member came to be gone. The numbers travel on the wire.
+enum class Fate : uint8_t {
+  kLeft,
+  kExited,
+  kSilent,
+  kEstranged,  // It is this worker that was silent.
+};
+
+// Who is in a group, and who was, as far as one worker has heard. The references that it returns
+// last as long as it does. Usable from any thread; make it with std::make_shared.
+class Directory : public std::enable_shared_from_this<Directory> {
+ public:
+  enum class Size : uint8_t { kFixed, kDynamic };
+
+  // Watchers are called on `callbacks`.
+  Directory(const std::vector<WorkerInfo>& members, int own_serial, Size size,
+            std::shared_ptr<Executor> callbacks);
+
+  const WorkerInfo& self() const { return *self_; }
+  bool is_dynamic() const { return size_ == Size::kDynamic; }
+
+  // The latest member to have had that name or rank, gone or not. Each throws if none is known.
+  const WorkerInfo& named(std::string_view name) const;
+  const WorkerInfo& ranked(int rank) const;
+
+  // The serials of those among `names` that are known.
+  std::vector<int> serials_of(const std::vector<std::string>& names) const;
+
+  // One that was gone before this worker came has a made-up name, and rank -1. Throws if no member
+  // can have that serial.
+  const WorkerInfo& with_serial(int serial) const;
+
+  // By rank. The second has the dead too if the size is fixed, so it is the same on every member.
+  std::vector<WorkerInfo> live() const;
+  std::vector<WorkerInfo> whole_group() const;
+
+  // What a call to that member fails with, if it is gone.
+  std::optional<Error> why_gone(int serial) const;
+
+  // As Worker::watch_members().
+  std::function<void()> watch(MemberWatcher watcher);
+
+  // For the agent, from one thread. Only a dynamic group is added to.
+  void add(const WorkerInfo& member);
+  void remove(int serial, Fate fate);
+
+  // Drops the watchers.
+  void close();
+
+ private:
+  struct Entry {
+    WorkerInfo info;
+    std::optional<Fate> fate;
+  };
+
+  // Each needs the mutex.
+  const WorkerInfo& insert(const WorkerInfo& member);
+  Entry& entry(int serial) const;
+  std::vector<WorkerInfo> list(bool with_gone) const;
+  void announce(const WorkerInfo& member, MemberChange change);
+
+  std::unique_lock<std::mutex> lock_if_dynamic() const;
+  [[noreturn]] void throw_unknown(const std::string& who) const;
+
+  const Size size_;
+  const std::shared_ptr<Executor> callbacks_;
+  const WorkerInfo* self_ = nullptr;
+
+  // Guards all below. If the size is fixed only fates and watches change, so a call takes no lock.
+  mutable std::mutex mutex_;
+  mutable std::unordered_map<int, Entry> by_serial_;
+  std::unordered_map<std::string_view, const Entry*> by_name_;
+  std::map<int, const Entry*> by_rank_;
+  int newest_serial_ = -1;
+  std::vector<std::shared_ptr<MemberWatch>> watches_;
+  bool closed_ = false;
+};
+
+}  // namespace farcall::detail

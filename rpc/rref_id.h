@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+
+#include "farcall/rpc/directory.h"
+#include "farcall/rpc/message.h"
+
+// An RRef's id is, from the top: a bit that tells every holder to keep its calls in order, the
+// serial of the member that created it, and that member's count.
+namespace farcall::detail {
+
+inline constexpr int kRRefCountBits = 62 - kSerialBits;
+inline constexpr RRefId kActorBit = RRefId{1} << 62;
+
+constexpr RRefId make_rref_id(bool is_actor, int creator, uint64_t count) {
+  return (is_actor ? kActorBit : 0) | static_cast<RRefId>(creator) << kRRefCountBits | count;
+}
+
+constexpr bool is_actor(RRefId id) { return (id & kActorBit) != 0; }
+constexpr int creator_of(RRefId id) { return static_cast<int>((id % kActorBit) >> kRRefCountBits); }
+
+}  // namespace farcall::detail

@@ -1,0 +1,148 @@
+// The membership protocol under random orders of messages, deaths and partitions.
+
+#include <gmock/gmock.h>
+
+#include "tests/agent/simulated_group.h"
+#include "tests/support/throws_error.h"
+
+namespace farcall::test {
+namespace {
+
+using detail::Fate;
+using Node = SimulatedGroup::Node;
+using testing::Optional;
+
+constexpr uint64_t kRuns = 150;
+
+template <class Run>
+void for_each_seed(Run run) {
+  for (uint64_t seed = 0; seed < kRuns && !testing::Test::HasFailure(); ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    SimulatedGroup group(seed);
+    run(group);
+  }
+}
+
+void take_some_steps(SimulatedGroup& group) {
+  for (size_t left = group.pick(group.pick(4) == 0 ? 200 : 20); left > 0; --left) group.step();
+}
+
+void start_dynamic(SimulatedGroup& group, int size) {
+  group.found("w0", 0);
+  for (int rank = 1; rank < size; ++rank)
+    group.apply("w" + std::to_string(rank), rank, group.nodes[0]);
+  group.settle();
+}
+
+// Each running member holds alive exactly those on its side, and has forgotten the rest.
+void expect_agreement(SimulatedGroup& group) {
+  group.settle();
+  for (const Node& node : group.nodes) {
+    EXPECT_TRUE(node.is_dead || (node.has_entered && !node.is_leaving)) << node.table.self.name;
+  }
+  for (const Node* node : group.running()) {
+    std::map<int, detail::Member> expected;
+    std::set<std::string> names;
+    for (const Node* other : group.running()) {
+      if (other->side != node->side) continue;
+      expected.emplace(other->table.own_serial, other->table.self);
+      EXPECT_TRUE(names.insert(other->table.self.name).second);
+    }
+    EXPECT_TRUE(node->table.live == expected) << "on " << node->table.own_serial;
+    for (const auto& [serial, fate] : node->gone) EXPECT_TRUE(node->forgotten.contains(serial));
+  }
+}
+
+TEST(MembershipTest, DeathsInAFixedGroupBecomeKnownToAll) {
+  for_each_seed([](SimulatedGroup& group) {
+    group.start_fixed(7);
+    group.settle();
+    for (int death = 0; death < 4; ++death) {
+      const std::vector<Node*> running = group.running();
+      group.kill(*running[group.pick(2) == 0 ? 0 : group.pick(running.size())]);
+      take_some_steps(group);
+    }
+    expect_agreement(group);
+    EXPECT_EQ(group.running().size(), 3);
+  });
+}
+
+TEST(MembershipTest, JoinsDeparturesAndDeathsInAnyOrderEndInAgreement) {
+  for_each_seed([](SimulatedGroup& group) {
+    start_dynamic(group, 3);
+    for (int event = 0; event < 16 && !group.running().empty(); ++event) {
+      const std::vector<Node*> running = group.running();
+      Node& chosen = *running[group.pick(2) == 0 ? 0 : group.pick(running.size())];
+      const size_t action = running.size() < 3 ? 0 : group.pick(6);
+      if (action < 3) {
+        const int rank = static_cast<int>(group.pick(8));
+        group.apply("w" + std::to_string(rank), rank, chosen);
+      } else if (action == 3) {
+        group.kill(group.pick(3) == 0 ? group.nodes.back() : chosen);
+      } else if (!std::exchange(chosen.is_leaving, true)) {
+        chosen.membership.leave();
+      }
+      take_some_steps(group);
+    }
+    expect_agreement(group);
+  });
+}
+
+TEST(MembershipTest, AfterAPartitionEachSideHoldsTheOtherDead) {
+  for_each_seed([](SimulatedGroup& group) {
+    group.pick(2) == 0 ? group.start_fixed(7) : start_dynamic(group, 7);
+    group.settle();
+    for (Node& node : group.nodes) node.side = static_cast<int>(group.pick(2));
+    expect_agreement(group);
+    EXPECT_EQ(group.running().size(), 7);
+  });
+}
+
+TEST(MembershipTest, ThoseWhoLeaveAtOnceAreNotTakenForLost) {
+  for_each_seed([](SimulatedGroup& group) {
+    start_dynamic(group, 5);
+    Node& observer = group.nodes[group.pick(5)];
+    for (Node& node : group.nodes) {
+      if (&node == &observer) continue;
+      node.is_leaving = true;
+      node.membership.leave();
+      take_some_steps(group);
+    }
+    expect_agreement(group);
+    EXPECT_THAT(observer.gone, testing::Each(testing::Pair(testing::_, Fate::kLeft)));
+    EXPECT_EQ(observer.gone.size(), 4);
+  });
+}
+
+TEST(MembershipTest, NameIsRefusedWhileItsHolderLivesAndFreeOnceThatIsDead) {
+  for_each_seed([](SimulatedGroup& group) {
+    start_dynamic(group, 3);
+    const Node& twin = group.apply("w2", 9, group.nodes[1]);
+    const Node& same_rank = group.apply("other", 0, group.nodes[1]);
+    group.settle();
+    EXPECT_THAT(twin.failure, Optional(is_error(ErrorKind::kInvalidArgument, "the name 'w2'")));
+    EXPECT_THAT(same_rank.failure, Optional(is_error(ErrorKind::kInvalidArgument, "have rank 0")));
+
+    group.kill(group.nodes[2]);
+    const Node& heir = group.apply("w2", 2, group.nodes[1]);
+    expect_agreement(group);
+    EXPECT_TRUE(heir.is_running());
+  });
+}
+
+TEST(NoteTest, SurvivesEncodingAndNoPartOfItIsANote) {
+  const detail::Member member{"n\xff", 7, UINT64_MAX, {"::1", 65535}};
+  const detail::Note note{detail::Note::Kind::kNews,
+                          5,
+                          {9, {{1, 3}, {8, 9}}, {{8, member}}, {{4, Fate::kSilent}}},
+                          member,
+                          "text"};
+  const std::string bytes = encode_note(note);
+  EXPECT_EQ(detail::decode_note(bytes), note);
+  for (size_t size = 0; size < bytes.size(); ++size) {
+    EXPECT_THROW(detail::decode_note(bytes.substr(0, size)), Error);
+  }
+}
+
+}  // namespace
+}  // namespace farcall::test
