@@ -4,6 +4,8 @@ import ctypes
 import os
 import queue
 import signal
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -272,6 +274,20 @@ def test_a_compile_worker_may_join_later_and_be_restarted():
         group.restart("compiler")
         jobs, failed = group.run(0, compile_one, 96)
         assert (jobs > first_jobs, failed) == (True, 0)
+
+
+def test_the_worker_command_serves_a_dynamic_group_until_it_is_told_to_leave():
+    def start_and_stop(init_method):
+        watch()
+        words = ["worker", "helper", "--rank", "5", "--dynamic", "--init-method", init_method]
+        with subprocess.Popen([sys.executable, "-m", "farcall", *words]) as worker:
+            await_names("worker0", "helper")
+            assert rpc.rpc_sync("helper", os.getpid) == worker.pid
+            worker.terminate()
+        return worker.returncode, changes(3)[-1]
+
+    with Group(1, dynamic=True) as group:
+        assert group.run(0, start_and_stop, group.init_method) == (0, ("helper", "left"))
 
 
 @pytest.mark.parametrize("seconds", [0.01, -2])
