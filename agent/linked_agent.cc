@@ -98,18 +98,14 @@ std::shared_ptr<Link> LinkedAgent::make_serving_link(int peer) {
 
 void LinkedAgent::on_gone(int peer) {
   const Error error = *directory().why_gone(peer);
-  for (const auto& link : all_links()) {
-    if (link->peer().serial == peer) link->close_when_dry(error);
-  }
+  for (const auto& link : links_with({&peer, 1})) link->close_when_dry(error);
   const std::lock_guard lock(mutex_);
   if (!link_by_rank_.empty()) link_by_rank_[peer] = nullptr;
   departing_.erase(peer);
 }
 
 bool LinkedAgent::is_clear_of(const std::vector<int>& gone) {
-  for (const auto& link : all_links()) {
-    if (!link->is_closed() && std::ranges::binary_search(gone, link->peer().serial)) return false;
-  }
+  if (!std::ranges::all_of(links_with(gone), &Link::is_closed)) return false;
   if (directory().is_dynamic()) {
     const std::lock_guard lock(mutex_);
     for (const int peer : gone) calling_links_.erase(peer);
@@ -195,6 +191,19 @@ std::vector<std::shared_ptr<Link>> LinkedAgent::all_links() const {
   links.reserve(calling_links_.size() + serving_links_.size());
   for (const auto& [peer, link] : calling_links_) links.push_back(link);
   for (const auto& [key, link] : serving_links_) links.push_back(link);
+  return links;
+}
+
+std::vector<std::shared_ptr<Link>> LinkedAgent::links_with(std::span<const int> peers) const {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<Link>> links;
+  for (const int peer : peers) {
+    const auto found = calling_links_.find(peer);
+    if (found != calling_links_.end()) links.push_back(found->second);
+  }
+  for (const auto& [key, link] : serving_links_) {
+    if (std::ranges::binary_search(peers, link->peer().serial)) links.push_back(link);
+  }
   return links;
 }
 

@@ -45,6 +45,7 @@ class LinkedAgent final : public Agent, public std::enable_shared_from_this<Link
   std::shared_ptr<Link> make_serving_link(int peer);
   std::vector<std::shared_ptr<CallingLink>> calling_links() const;
   std::vector<std::shared_ptr<Link>> all_links() const;
+  std::vector<std::shared_ptr<Link>> links_with(std::span<const int> peers) const;  // In order.
   Error closed_error() const;
 
   // For the loop.

@@ -27,7 +27,7 @@ const char* describe(Fate fate) {
       "it has exited, or its connection has broken. Look at its output for the cause.",
       "it has stopped answering heartbeats, so it is frozen or cut off. If it was only slow, raise "
       "heartbeat_timeout.",
-      "it holds this worker dead, which missed its heartbeats for too long. Only a new init_rpc() "
+      "it holds this worker dead, which was frozen or cut off for too long. Only a new init_rpc() "
       "brings this one back."};
   return kTexts[static_cast<size_t>(fate)];
 }

@@ -17,7 +17,8 @@ constexpr int kStepsPerGathering = 2;  // The values, and the receipts.
 Error timeout_error(const std::string& awaited, Duration timeout) {
   return {ErrorKind::kTimeout,
           fmt::format("barrier() or all_gather() timed out after {:g} s, waiting for {}. Each of "
-                      "its workers must call it, with the same list of workers.",
+                      "its workers must call it, with the same list of workers. If that is left "
+                      "out in a dynamic group, none may join meanwhile.",
                       seconds(timeout), awaited)};
 }
 

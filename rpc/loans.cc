@@ -16,33 +16,50 @@ constexpr std::chrono::milliseconds kNoticeDelay{2};
 
 }  // namespace
 
-// A loan, as its receiver has it. The message and its uncounted handles share it, and its end is
-// the repayment.
-class Loans::Debt final : public ReferenceReader, public std::enable_shared_from_this<Debt> {
+// A loan, as its receiver has it. Its end is the repayment.
+class Loans::Debt {
  public:
   Debt(std::shared_ptr<Loans> loans, int lender, LoanId id)
       : loans_(std::move(loans)), lender_(lender), id_(id) {}
+  Debt(const Debt&) = delete;
+  Debt& operator=(const Debt&) = delete;
 
-  ~Debt() override {
-    loans_->note([&] {
-      --loans_->debts_[lender_];
-      loans_->notices_[lender_].repaid.emplace_back(id_);
-    });
-  }
-
-  std::shared_ptr<const Reference> read(Reference::Address address) override {
-    std::shared_ptr<WorkerState> worker(loans_->worker_);
-    if (address.id > INT64_MAX) throw Error(ErrorKind::kFailed, "a message holds a malformed RRef");
-    worker->directory().with_serial(address.owner);  // It throws if there can be no such member.
-    auto handle = std::make_shared<RRefHandle>(std::move(worker), address, shared_from_this());
-    loans_->note([&] { loans_->notices_[address.owner].to_count.emplace_back(handle); });
-    return handle;
+  ~Debt() {
+    loans_->note([&] { loans_->notices_[lender_].repaid.emplace_back(id_); });
   }
 
  private:
   const std::shared_ptr<Loans> loans_;
   const int lender_;
   const LoanId id_;
+};
+
+// A debt that will soon be paid. The message and its handles that wait to be counted share it.
+class Loans::Borrowing final : public ReferenceReader,
+                               public std::enable_shared_from_this<Borrowing> {
+ public:
+  Borrowing(const std::shared_ptr<Loans>& loans, int lender, LoanId id)
+      : loans_(*loans), lender_(lender), debt_(std::make_shared<Debt>(loans, lender, id)) {}
+
+  ~Borrowing() override {
+    loans_.note([&] { --loans_.borrowings_[lender_]; });
+  }
+
+  const std::shared_ptr<Debt>& debt() const { return debt_; }
+
+  std::shared_ptr<const Reference> read(Reference::Address address) override {
+    std::shared_ptr<WorkerState> worker(loans_.worker_);
+    if (address.id > INT64_MAX) throw Error(ErrorKind::kFailed, "a message holds a malformed RRef");
+    worker->directory().with_serial(address.owner);  // It throws if there can be no such member.
+    auto handle = std::make_shared<RRefHandle>(std::move(worker), address, shared_from_this());
+    loans_.note([&] { loans_.notices_[address.owner].to_count.emplace_back(handle); });
+    return handle;
+  }
+
+ private:
+  Loans& loans_;  // Which the debt keeps.
+  const int lender_;
+  const std::shared_ptr<Debt> debt_;
 };
 
 void Loans::add_services(Services& services) {
@@ -85,24 +102,34 @@ Lending::LoanId Loans::lend(int borrower, References references) {
 
 std::shared_ptr<ReferenceReader> Loans::borrow(int lender, LoanId loan) {
   const std::lock_guard lock(mutex_);
-  ++debts_[lender];
-  return std::make_shared<Debt>(shared_from_this(), lender, loan);
+  ++borrowings_[lender];
+  return std::make_shared<Borrowing>(shared_from_this(), lender, loan);
 }
 
 bool Loans::owes(int gone) const {
   const std::lock_guard lock(mutex_);
-  const auto found = debts_.find(gone);
-  return found != debts_.end() && found->second != 0;
+  const auto found = borrowings_.find(gone);
+  return found != borrowings_.end() && found->second != 0;
 }
 
 void Loans::forget(const std::vector<int>& gone) {
   if (const auto worker = worker_.lock()) worker->forget(gone);
   decltype(loans_) forgiven;  // Dropped after the lock.
-  const std::lock_guard lock(mutex_);
-  forgotten_.insert(gone.begin(), gone.end());
+  decltype(uncountable_) ownerless;
+  std::unique_lock lock(mutex_);
+  for (const int peer : gone) {
+    forgotten_.insert(peer);
+    ownerless.insert(uncountable_.extract(peer));
+  }
   for (auto next = loans_.begin(); next != loans_.end();) {
     const auto loan = next++;
     if (forgotten_.contains(loan->second.borrower)) forgiven.insert(loans_.extract(loan));
+  }
+  lock.unlock();
+  for (const auto& [owner, handles] : ownerless) {
+    for (const auto& each : handles) {
+      if (const auto handle = each.lock()) handle->mark_counted();
+    }
   }
 }
 
@@ -162,10 +189,30 @@ void Loans::send(int peer, Notices notices) {
       call_service(worker->agent(), peer, kNoticesService,
                    {std::move(to_count), std::move(notices.released), std::move(notices.repaid)});
   if (handles.empty()) return;
-  // If the call fails the owner is gone, and there is nothing left to protect.
-  told.add_callback([handles = std::move(handles)](const Future&) {
-    for (const auto& handle : handles) handle->mark_counted();
-  });
+  told.add_callback(
+      [self = shared_from_this(), peer, handles = std::move(handles)](const Future& done) {
+        if (done.error()) return self->on_uncountable(peer, handles);
+        for (const auto& handle : handles) handle->mark_counted();
+      });
+}
+
+// Perhaps only the link has broken, and then others may still get the value through these handles.
+// So they keep their debts until the owner is known to be gone, but nobody is to wait for that.
+void Loans::on_uncountable(int owner, const std::vector<std::shared_ptr<RRefHandle>>& handles) {
+  for (const auto& handle : handles) {
+    handle->set_debt(std::static_pointer_cast<Borrowing>(handle->debt())->debt());
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    if (!closed_ && !forgotten_.contains(owner)) {
+      auto& waiting = uncountable_[owner];
+      if (waiting.size() == waiting.capacity())
+        std::erase_if(waiting, [](const auto& each) { return each.expired(); });
+      waiting.insert(waiting.end(), handles.begin(), handles.end());
+      return;
+    }
+  }
+  for (const auto& handle : handles) handle->mark_counted();
 }
 
 void Loans::on_repaid(const List& loans) {

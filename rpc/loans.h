@@ -50,6 +50,7 @@ class Loans final : public Lending, public std::enable_shared_from_this<Loans> {
 
  private:
   class Debt;
+  class Borrowing;
 
   struct Loan {
     int borrower = 0;
@@ -67,6 +68,7 @@ class Loans final : public Lending, public std::enable_shared_from_this<Loans> {
   void note(Change change);
   void send_notices();
   void send(int peer, Notices notices);
+  void on_uncountable(int owner, const std::vector<std::shared_ptr<RRefHandle>>& handles);
   void on_repaid(const List& loans);
 
   const std::weak_ptr<WorkerState> worker_;  // Whose agent holds this.
@@ -75,10 +77,11 @@ class Loans final : public Lending, public std::enable_shared_from_this<Loans> {
   mutable std::mutex mutex_;  // Guards all below. No handle is dropped under it.
   std::unordered_map<LoanId, Loan> loans_;
   LoanId last_loan_ = 0;
-  std::unordered_map<int, size_t> debts_;  // How many, by lender.
+  std::unordered_map<int, size_t> borrowings_;  // How many, by lender.
   std::unordered_set<int> forgotten_;
   std::map<int, Notices> notices_;  // By peer.
   std::vector<std::shared_ptr<const RRefHandle>> lent_unmade_;
+  std::map<int, std::vector<std::weak_ptr<RRefHandle>>> uncountable_;  // By owner.
   bool send_is_due_ = false;
   bool closed_ = false;
 };

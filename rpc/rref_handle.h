@@ -51,6 +51,8 @@ class RRefHandle final : public Reference, public std::enable_shared_from_this<R
   // other holders it must tell the owner. The first is true, once, if the second is needed.
   bool begins_to_share_creation() const;
   void share_creation() const;
+  const std::shared_ptr<void>& debt() const { return debt_; }
+  void set_debt(std::shared_ptr<void> debt) { debt_ = std::move(debt); }
   void mark_counted() { debt_.reset(); }
 
  private:

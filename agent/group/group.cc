@@ -11,6 +11,15 @@ namespace {
 // After this, a worker that leaves may be taken for lost.
 constexpr std::chrono::milliseconds kGoodbyeTime{500};
 
+// Members find their hub silent up to two checks apart, and the next one must have done so too.
+constexpr int kChecksToTakeOver = 3;
+
+// After this, rank 0 gives a member that has not yet connected only the heartbeat limit.
+constexpr std::chrono::seconds kStartTime{5};
+
+// The members that keep the store: several, since one may be frozen just when it is needed.
+constexpr int kKeepers = 3;
+
 template <class T>
 T await(std::future<T> outcome, Deadline deadline, const char* awaited) {
   while (outcome.wait_for(kInterruptInterval) != std::future_status::ready) {
@@ -34,7 +43,8 @@ Group::Group(const LinkContext& context, std::shared_ptr<GroupNetwork> network, 
       network_(std::move(network)),
       heartbeat_(heartbeat),
       switchboard_(*loop_, *network_, *this),
-      membership_(network_->members(), switchboard_, *this) {}
+      membership_(network_->members(), switchboard_, *this,
+                  heartbeat.interval() * kChecksToTakeOver) {}
 
 // Heartbeats wait for the entry, since until then the others may not have begun to answer.
 void Group::enter_fixed_group(Deadline deadline) {
@@ -43,6 +53,8 @@ void Group::enter_fixed_group(Deadline deadline) {
     make_directory(Directory::Size::kFixed);
     switchboard_.begin_answering();
     membership_.enter_fixed_group();
+    if (network_->members().own_serial != 0) return;
+    switchboard_.post_after(kStartTime, [this] { begin_heartbeats(); });
   });
   await(entry_.get_future(), deadline, "the workers that have joined to connect to rank 0");
 }
@@ -58,7 +70,7 @@ Search::Result Group::search(std::vector<Member> contacts, Deadline deadline) {
   loop_->post([this, contacts = std::move(contacts), result] {
     if (searches_.empty()) {
       switchboard_.begin_answering();
-      switchboard_.begin_heartbeats(heartbeat_);
+      begin_heartbeats();
     }
     searches_.emplace_back(switchboard_, contacts,
                            [result](Search::Result found) { result->set_value(std::move(found)); });
@@ -69,7 +81,7 @@ Search::Result Group::search(std::vector<Member> contacts, Deadline deadline) {
 void Group::hold(std::shared_ptr<StoreKeeper> keeper) {
   loop_->post([this, keeper = std::move(keeper)] {
     keeper_ = keeper;
-    if (is_hub_) keeper_->start();
+    start_keeper_if_senior();
   });
 }
 
@@ -99,6 +111,16 @@ void Group::make_directory(Directory::Size size) {
   directory_ = std::make_shared<Directory>(members, table.own_serial, size, callbacks_);
 }
 
+void Group::begin_heartbeats() {
+  if (!std::exchange(has_heartbeats_, true)) switchboard_.begin_heartbeats(heartbeat_);
+}
+
+void Group::start_keeper_if_senior() {
+  const MemberTable& table = network_->members();
+  const auto first_junior = std::ranges::next(table.live.begin(), kKeepers, table.live.end());
+  if (keeper_ && std::prev(first_junior)->first >= table.own_serial) keeper_->start();
+}
+
 Lines::Listener& Group::listener_of(LineId line) {
   if (!searches_.empty() && searches_.back().owns(line)) return searches_.back();
   return membership_;
@@ -106,7 +128,7 @@ Lines::Listener& Group::listener_of(LineId line) {
 
 void Group::on_entry(const std::optional<Error>& failure) {
   if (failure) return entry_.set_exception(std::make_exception_ptr(*failure));
-  is_fixed_ ? switchboard_.begin_heartbeats(heartbeat_) : make_directory(Directory::Size::kDynamic);
+  is_fixed_ ? begin_heartbeats() : make_directory(Directory::Size::kDynamic);
   entry_.set_value();
 }
 
@@ -124,11 +146,7 @@ void Group::on_gone(int serial, Fate fate) {
     log_warning(directory_->why_gone(serial)->what());
   }
   if (agent_) agent_->on_gone(serial);
-}
-
-void Group::on_becoming_hub() {
-  is_hub_ = true;
-  if (keeper_) keeper_->start();
+  start_keeper_if_senior();
 }
 
 bool Group::is_clear_of(const std::vector<int>& gone) {

@@ -31,7 +31,7 @@ class Group final : private Household, private Lines::Listener {
   // Before the second of those. Throws kTimeout at `deadline`.
   Search::Result search(std::vector<Member> contacts, Deadline deadline);
 
-  // After either. The keeper is set to work when this worker is the hub.
+  // After either. The keeper is set to work when this worker is one of the oldest.
   const std::shared_ptr<Directory>& directory() const { return directory_; }
   void hold(std::shared_ptr<StoreKeeper> keeper);
   void serve(Agent agent);
@@ -48,13 +48,14 @@ class Group final : private Household, private Lines::Listener {
  private:
   void await_entry(Deadline deadline);
   void make_directory(Directory::Size size);
+  void begin_heartbeats();
+  void start_keeper_if_senior();
   Lines::Listener& listener_of(LineId line);
 
   void on_entry(const std::optional<Error>& failure) override;
   void on_exit() override;
   void on_joined(int serial, const Member& member) override;
   void on_gone(int serial, Fate fate) override;
-  void on_becoming_hub() override;
   bool is_clear_of(const std::vector<int>& gone) override;
   void forget(const std::vector<int>& gone) override;
   void on_note(LineId line, int dialler, const Note& note) override;
@@ -75,7 +76,7 @@ class Group final : private Household, private Lines::Listener {
   std::shared_ptr<StoreKeeper> keeper_;
   std::optional<Agent> agent_;
   bool is_fixed_ = false;
-  bool is_hub_ = false;
+  bool has_heartbeats_ = false;
   bool has_warned_ = false;
 };
 

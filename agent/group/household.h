@@ -23,7 +23,6 @@ class Household {
 
   virtual void on_joined(int serial, const Member& member) = 0;
   virtual void on_gone(int serial, Fate fate) = 0;
-  virtual void on_becoming_hub() = 0;
 
   // Whether its links with them are closed, and no RRef of its depends on them.
   virtual bool is_clear_of(const std::vector<int>& gone) = 0;

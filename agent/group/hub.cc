@@ -54,7 +54,9 @@ void Hub::on_note(LineId line, int dialler, const Note& note) {
 void Hub::on_end(LineId line, Fate fate) {
   applicants_.remove_if([&](const Applicant& each) { return each.line == line; });
   const auto known = serial_by_line_.find(line);
-  if (known != serial_by_line_.end() && state_ != State::kOver) ledger_.bury(known->second, fate);
+  if (known == serial_by_line_.end() || state_ == State::kOver) return;
+  // If only some have given up on a hub that was frozen, carrying on would split the group.
+  fate == Fate::kEstranged ? ledger_.bury_all_others(fate) : ledger_.bury(known->second, fate);
 }
 
 void Hub::on_joined() {

@@ -40,6 +40,10 @@ void Ledger::bury(int serial, Fate fate) {
   events_.gone(serial, fate);
 }
 
+void Ledger::bury_all_others(Fate fate) {
+  for (auto next = table_.live.begin(); next != table_.live.end();) bury(next++->first, fate);
+}
+
 std::optional<int> Ledger::rival_of(const Member& member) const {
   for (const auto& [serial, other] : table_.live) {
     if (other.rank == member.rank || other.name == member.name) return serial;

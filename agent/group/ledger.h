@@ -28,6 +28,7 @@ class Ledger {
 
   int enrol(const Member& member);
   void bury(int serial, Fate fate);  // Nothing if it is gone already.
+  void bury_all_others(Fate fate);
 
   // The live member that has the same name or rank.
   std::optional<int> rival_of(const Member& member) const;

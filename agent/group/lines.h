@@ -19,11 +19,13 @@ class Lines {
     // outsider's.
     virtual void on_note(LineId line, int dialler, const Note& note) = 0;
 
-    // Not for one that we have hung up.
+    // Not for one that we have hung up. kEstranged: the other end holds this worker dead, and if
+    // that end dialled, with good reason.
     virtual void on_end(LineId line, Fate fate, const Error& reason) = 0;
   };
 
-  // Whether it waits, within the heartbeat limit, for a host to which there is no way.
+  // Whether it waits as long as the heartbeat limit for a host to which there is no way, or only
+  // some seconds.
   enum class Patience : uint8_t { kPatient, kHasty };
 
   virtual ~Lines() = default;

@@ -14,16 +14,15 @@ using Kind = Note::Kind;
 constexpr std::chrono::seconds kTimeToStart{1};
 constexpr std::chrono::milliseconds kTimeToTurn{100};
 
-// If a new hub is silent for this long, many may be cut off, and trying them in turn would take the
-// heartbeat limit for each.
-constexpr std::chrono::milliseconds kTimeToAnswer{500};
 constexpr size_t kMaxProbesOfAFollower = 256;
 
 }  // namespace
 
-Membership::Membership(MemberTable& table, Lines& lines, Household& household)
+Membership::Membership(MemberTable& table, Lines& lines, Household& household,
+                       Duration time_to_answer)
     : lines_(lines),
       household_(household),
+      time_to_answer_(time_to_answer),
       ledger_(table, {[this](int serial, const Member& member) {
                         household_.on_joined(serial, member);
                         if (hub_) hub_->on_joined();
@@ -133,12 +132,11 @@ void Membership::follow_the_oldest() {
                           is_first ? Lines::Patience::kHasty : Lines::Patience::kPatient);
   lines_.send(hub_line_, {Kind::kReport, 0, ledger_.view(newest_batch_)});
   if (state_ == State::kLeaving) lines_.send(hub_line_, {Kind::kGoodbye});
-  if (!is_first) probe_later(kTimeToAnswer);
+  if (!is_first) probe_later(time_to_answer_);
 }
 
 void Membership::become_hub() {
   hub_.emplace(ledger_, lines_, household_, [this] { enter(); });
-  household_.on_becoming_hub();
   if (state_ == State::kLeaving) hub_->leave();
   take_early_notes();
   for (const auto& [serial, fate] : std::exchange(failed_probes_, {})) {
@@ -177,12 +175,10 @@ void Membership::on_note_from_hub(const Note& note) {
 
 void Membership::on_hub_gone(Fate fate) {
   hub_line_ = 0;
-  round_ = 0;
-  const std::map<int, Member>& live = ledger_.table().live;
-  ledger_.bury(live.begin()->first, fate);
-  // The hub has told all the others.
-  for (auto next = live.begin(); fate == Fate::kEstranged && next != live.end();) {
-    ledger_.bury(next++->first, fate);
+  if (std::exchange(round_, 0) != 0 && fate == Fate::kEstranged) {
+    ledger_.bury_all_others(fate);  // The hub has told them all.
+  } else {
+    ledger_.bury(ledger_.table().live.begin()->first, fate);
   }
   follow_the_oldest();
 }
@@ -226,7 +222,7 @@ void Membership::on_probe_failed(int serial, Fate fate) {
   failed_probes_[serial] = fate;
   if (serial == ledger_.table().live.begin()->first) {
     lines_.hang_up(hub_line_);
-    on_hub_gone(fate == Fate::kEstranged ? Fate::kSilent : fate);
+    on_hub_gone(fate);
   }
   probe();
 }

@@ -17,7 +17,9 @@ namespace farcall::detail {
 // It knows no sockets or clocks. For one thread; it must outlive what it posts.
 class Membership final : public Lines::Listener {
  public:
-  Membership(MemberTable& table, Lines& lines, Household& household);
+  // If a new hub is silent for `time_to_answer`, many may be cut off. It then probes them at once,
+  // since trying them in turn would take the heartbeat limit for each.
+  Membership(MemberTable& table, Lines& lines, Household& household, Duration time_to_answer = {});
 
   // One of these begins it, and leads to Household::on_entry(). For the first, the table is full.
   void enter_fixed_group();
@@ -63,6 +65,7 @@ class Membership final : public Lines::Listener {
 
   Lines& lines_;
   Household& household_;
+  const Duration time_to_answer_;
   Ledger ledger_;
   State state_ = State::kOutside;
   bool is_fixed_ = false;

@@ -23,8 +23,8 @@ bool has_lost_all_others(const View& view) {
 
 }  // namespace
 
-Search::Search(Lines& lines, std::vector<Member> contacts, std::function<void(Result)> done)
-    : lines_(lines), unasked_(std::move(contacts)), done_(std::move(done)) {
+Search::Search(Lines& lines, const std::vector<Member>& contacts, std::function<void(Result)> done)
+    : lines_(lines), unasked_(contacts.begin(), contacts.end()), done_(std::move(done)) {
   lines_.post_after({}, [this] { widen(); });
 }
 
@@ -57,10 +57,12 @@ void Search::on_end(LineId line, Fate, const Error& reason) {
 }
 
 void Search::ask_more() {
-  for (; !unasked_.empty() && asked_.size() < width_; unasked_.pop_back()) {
-    const LineId line = lines_.dial(unasked_.back(), Lines::Patience::kHasty);
+  while (!unasked_.empty() && asked_.size() < width_) {
+    const auto contact = unasked_.size() % 2 == 0 ? unasked_.begin() : unasked_.end() - 1;
+    const LineId line = lines_.dial(*contact, Lines::Patience::kHasty);
     lines_.send(line, {Note::Kind::kInquiry});
-    asked_.emplace(line, unasked_.back().name);
+    asked_.emplace(line, contact->name);
+    unasked_.erase(contact);
   }
   if (asked_.empty()) finish();
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <optional>
 
 #include "farcall/agent/group/lines.h"
@@ -16,8 +17,9 @@ class Search final : public Lines::Listener {
     std::optional<Error> doubt;  // Of a contact that may be alive, though it was out of reach.
   };
 
-  // The last of `contacts` are asked first. `done` runs once.
-  Search(Lines& lines, std::vector<Member> contacts, std::function<void(Result)> done);
+  // The newest and the oldest of `contacts` are likeliest to live, and are asked first.
+  // `done` runs once.
+  Search(Lines& lines, const std::vector<Member>& contacts, std::function<void(Result)> done);
 
   bool owns(LineId line) const { return asked_.contains(line); }
   void on_note(LineId line, int dialler, const Note& note) override;
@@ -29,7 +31,7 @@ class Search final : public Lines::Listener {
   void finish();
 
   Lines& lines_;
-  std::vector<Member> unasked_;
+  std::deque<Member> unasked_;
   std::function<void(Result)> done_;
   std::map<LineId, std::string> asked_;  // With their names.
   size_t width_ = 0;

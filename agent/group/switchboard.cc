@@ -1,6 +1,14 @@
 #include "farcall/agent/group/switchboard.h"
 
+#include <utility>
+
 namespace farcall::detail {
+namespace {
+
+// Enough for several tries, whatever is lost of them.
+constexpr std::chrono::seconds kHastyDialTime{15};
+
+}  // namespace
 
 void Switchboard::begin_answering() {
   network_.take_lines(
@@ -8,7 +16,11 @@ void Switchboard::begin_answering() {
 }
 
 void Switchboard::begin_heartbeats(Heartbeat heartbeat) {
-  heartbeat.repeat(loop_, [this, heartbeat] {
+  const Duration long_pause = heartbeat.interval() * 8;
+  next_check_by_ = Clock::now() + long_pause;
+  heartbeat.repeat(loop_, [this, heartbeat, long_pause] {
+    const Deadline now = Clock::now();
+    if (now > std::exchange(next_check_by_, now + long_pause)) thaw_lasts_until_ = next_check_by_;
     std::vector<std::shared_ptr<Line>> all;  // The end of one may change the rest.
     all.reserve(lines_.size());
     for (const auto& [id, entry] : lines_) all.push_back(entry.line);
@@ -18,11 +30,15 @@ void Switchboard::begin_heartbeats(Heartbeat heartbeat) {
 
 LineId Switchboard::dial(const Member& member, Patience patience) {
   const std::shared_ptr<Line> line = add_line(kNoSerial);
-  const Dial wish{.to = member,
-                  .outwaits_the_network = patience == Patience::kPatient,
-                  .is_wanted = [line] { return !line->is_closed(); },
-                  .outcome = {[line](Greeted greeted) { line->connect(std::move(greeted.socket)); },
-                              [line](const Error& error) { line->end(Fate::kExited, error); }}};
+  const Dial wish{
+      .to = member,
+      .network_deadline = patience == Patience::kPatient ? kNever : Clock::now() + kHastyDialTime,
+      .is_wanted = [line] { return !line->is_closed(); },
+      .outcome = {[line](Greeted greeted) { line->connect(std::move(greeted.socket)); },
+                  [line](const Error& error) {
+                    line->end(error.kind() == kHeldDeadKind ? Fate::kEstranged : Fate::kExited,
+                              error);
+                  }}};
   loop_.post([this, wish] { network_.dial_line(wish); });  // Later, since it may fail at once.
   return last_id_;
 }
@@ -51,14 +67,21 @@ void Switchboard::post_after(Duration delay, Task task) {
   }
 }
 
+bool Switchboard::has_just_thawed() const {
+  const Deadline now = Clock::now();
+  return now > next_check_by_ || now < thaw_lasts_until_;
+}
+
 std::shared_ptr<Line> Switchboard::add_line(int dialler) {
   const LineId id = ++last_id_;
   const auto message = [this, id, dialler](std::string_view bytes) {
     listener_.on_note(id, dialler, decode_note(bytes));
   };
-  const auto ended = [this, id](Fate fate, const Error& reason) {
+  const auto ended = [this, id, dialler](Fate fate, const Error& reason) {
     lines_.erase(id);
-    listener_.on_end(id, fate, reason);
+    const bool is_its_fault =
+        fate == Fate::kEstranged && dialler != kNoSerial && !has_just_thawed();
+    listener_.on_end(id, is_its_fault ? Fate::kSilent : fate, reason);
   };
   auto line = std::make_shared<Line>(loop_, Line::Events{message, ended});
   lines_.emplace(id, Entry{line, dialler});

@@ -36,12 +36,17 @@ class Switchboard final : public Lines {
   };
 
   std::shared_ptr<Line> add_line(int dialler);
+  bool has_just_thawed() const;
 
   EventLoop& loop_;
   GroupNetwork& network_;
   Listener& listener_;
   std::unordered_map<LineId, Entry> lines_;
   LineId last_id_ = 0;
+
+  // To tell whether this process has just been frozen.
+  Deadline next_check_by_ = kNever;
+  Deadline thaw_lasts_until_;
 };
 
 }  // namespace farcall::detail

@@ -19,6 +19,8 @@ class Heartbeat {
                                           : static_cast<int>(std::min<Duration::rep>(
                                                 limit / interval_, INT_MAX / kMinChecks))) {}
 
+  Duration interval() const { return interval_; }
+
   // How many silent checks in a row each bears. Both end within the limit, and a line sooner, so
   // that it is the whole group that gives up on a frozen member and not just one of its callers.
   int patience_of_links() const { return checks_ - 3; }

@@ -89,7 +89,7 @@ class Dialler : public std::enable_shared_from_this<Dialler> {
   bool may_pass(ErrorKind kind) {
     if (kind == ErrorKind::kCancelled) return ++hang_ups_ < kMaxHangUps;
     return kind == ErrorKind::kOverloaded ||
-           (kind == ErrorKind::kTimeout && wish_.outwaits_the_network);
+           (kind == ErrorKind::kTimeout && Clock::now() < wish_.network_deadline);
   }
 
   EventLoop& loop_;

@@ -10,8 +10,9 @@ struct Dial {
   Errand errand;
   bool tries_local_socket = false;  // Before TCP.
 
-  // Whether to go on while there is no way to the member's host, which says nothing of the member.
-  bool outwaits_the_network = true;
+  // Until then it goes on while there is no way to the member's host, which says nothing of the
+  // member.
+  Deadline network_deadline = kNever;
 
   // It ends without an outcome once this is false.
   std::function<bool()> is_wanted;

@@ -23,6 +23,7 @@ Task waker_of(const std::shared_ptr<Link>& link) {
 }
 
 std::string with_advice(const Error& error) {
+  if (error.kind() == kHeldDeadKind) return error.what();
   return fmt::format(
       "{}. If it is still running, set FARCALL_SOCKET_IFNAME on it to an interface that this host "
       "can reach",

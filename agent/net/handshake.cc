@@ -84,7 +84,7 @@ void throw_if_refused(Verdict::Status status) {
   if (status == Verdict::kWrongWorker) {
     throw Error(ErrorKind::kPeerLost, "another worker has its address now");
   }
-  if (status == Verdict::kHeldDead) throw Error(ErrorKind::kPeerLost, "it holds this worker dead");
+  if (status == Verdict::kHeldDead) throw Error(kHeldDeadKind, "it holds this worker dead");
   if (status == Verdict::kNotKnownYet) {
     throw Error(ErrorKind::kOverloaded, "it has not heard of this worker");
   }

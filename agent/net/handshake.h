@@ -40,9 +40,12 @@ struct Outcome {
   std::function<void(const Error&)> failed;  // Also if `succeeded` throws.
 };
 
-// `socket` may still be connecting. Besides those of an Exchange, the error is kAuthentication for
-// a wrong secret, kPeerLost if that member is not there or holds this one dead, and kOverloaded if
-// it has yet to hear of this one.
+// Of the error when the other end holds this worker dead.
+inline constexpr ErrorKind kHeldDeadKind = ErrorKind::kInvalidArgument;
+
+// `socket` may still be connecting. Besides that and those of an Exchange, the error is
+// kAuthentication for a wrong secret, kPeerLost if that member is not there, and kOverloaded if it
+// has yet to hear of this one.
 std::weak_ptr<Exchange> greet(EventLoop& loop, std::shared_ptr<const Credentials> credentials,
                               Fd socket, bool is_local, Member peer, Errand errand,
                               Outcome outcome);

@@ -41,7 +41,6 @@ class SimulatedGroup {
     void on_exit() override;
     void on_joined(int, const detail::Member&) override {}
     void on_gone(int serial, detail::Fate fate) override { gone.emplace(serial, fate); }
-    void on_becoming_hub() override {}
     bool is_clear_of(const std::vector<int>& serials) override;
     void forget(const std::vector<int>& serials) override;
 

@@ -139,6 +139,20 @@ def test_the_death_of_its_caller_ends_a_pass():
         group.run(1, lambda: wait_until(lambda: _contexts.count() == 0))
 
 
+def test_a_context_is_freed_behind_a_worker_that_has_died():
+    def train():
+        with autograd.context():
+            rpc.rpc_sync(1, lambda x: rpc.rpc_sync(2, torch.neg, (x,)), (leaf(1),))
+            assert rpc.rpc_sync(1, lambda: rpc.rpc_sync(2, _contexts.count)) == 1
+            with pytest.raises(rpc.PeerLost):
+                rpc.rpc_sync(1, die)
+
+    with Group(3, preload=PRELOAD) as group:
+        group.run(0, train)
+        group.kill(1)
+        group.run(2, lambda: wait_until(lambda: _contexts.count() == 0))
+
+
 def test_a_restarted_worker_starts_with_contexts_of_its_own():
     def open_and_leave_open():
         block = autograd.context()

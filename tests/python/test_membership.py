@@ -75,8 +75,8 @@ def changes(count):
     return [kept["changes"].get(timeout=60) for _ in range(count)]
 
 
-def join(name, rank, init_method, **fields):
-    options = rpc.Options(init_method=init_method, **fields)
+def join(name, rank, init_method, heartbeat_timeout=60, **fields):
+    options = rpc.Options(init_method=init_method, heartbeat_timeout=heartbeat_timeout, **fields)
     rpc.init_rpc(name, rank=rank, world_size=None, rpc_backend_options=options)
 
 
@@ -152,13 +152,22 @@ def test_a_frozen_member_is_lost_to_all_for_good_and_may_join_anew(link, victim)
         assert group.run(1, rpc.rpc_sync, name, os.getpid) == group.pid(victim)
 
 
+def test_a_hub_that_only_some_have_given_up_on_steps_down_and_the_rest_stay_together():
+    with Group(3, init=False) as group:
+        for rank, seconds in enumerate([2, 0, 2]):
+            group.run(rank, join, "abc"[rank], rank, group.init_method, seconds)
+        group.pause(0)
+        group.run(2, await_names, "b", "c")
+        group.resume(0)
+        group.run(0, await_names, "a")
+        group.run(1, await_names, "b", "c")
+        assert group.run(2, rpc.rpc_sync, "b", os.getpid) == group.pid(1)
+
+
 def test_the_name_of_a_frozen_member_is_free_once_that_is_lost():
     with Group(3, init=False) as group:
         for rank, name in enumerate("ab"):
-            group.run(
-                rank,
-                lambda r=rank, n=name, at=group.init_method: join(n, r, at, heartbeat_timeout=2),
-            )
+            group.run(rank, join, name, rank, group.init_method, 2)
         group.pause(1)
         group.run(2, join, "b", 1, group.init_method)
         assert group.run(0, rpc.rpc_sync, "b", os.getpid) == group.pid(2)
@@ -222,6 +231,17 @@ def test_a_tcp_store_is_served_again_when_rank_0_dies(preload):
         group.restart(0)
         group.run(0, join, "first", 0, url)
         assert group.run_all(names) == [["first", "second", "third"]] * 3
+
+
+def test_a_restarted_rank_0_finds_its_group_though_the_oldest_survivor_is_frozen():
+    url = f"tcp://127.0.0.1:{free_port()}"
+    with Group(3, init=False) as group:
+        for rank, name in enumerate("abc"):
+            group.run(rank, join, name, rank, url, 2)
+        group.pause(1)
+        group.restart(0)
+        group.run(0, join, "a", 0, url, 2)
+        assert group.run(0, names) == ["a", "c"]
 
 
 def test_a_newcomer_with_another_secret_is_told_so_and_founds_nothing():

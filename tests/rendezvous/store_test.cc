@@ -114,8 +114,8 @@ TEST_F(StoreServerTest, AWaitThatEndsLeavesTheConnectionUsable) {
 }
 
 TEST_F(StoreServerTest, MalformedRecordsAreSkipped) {
-  connect().set_if_absent("/farcall1//log/0", "short");
-  connect().set_if_absent("/farcall1//log/1", std::string(200, '\xff'));
+  connect().set_if_absent("/farcall1/log/0", "short");
+  connect().set_if_absent("/farcall1/log/1", std::string(200, '\xff'));
   for (const auto& outcome : start(url_of(address_.port), workers_of(2))) {
     EXPECT_EQ(outcome.get(), group_of(2));
   }
@@ -123,7 +123,7 @@ TEST_F(StoreServerTest, MalformedRecordsAreSkipped) {
 
 TEST_F(StoreServerTest, AWorkerThatReachedADyingStoreJoinsAtTheNext) {
   const auto early = start(url_of(address_.port), {workers_of(2)[1]});
-  ASSERT_TRUE(connect().get("/farcall1//log/0", Clock::now() + kPatience));
+  ASSERT_TRUE(connect().get("/farcall1/log/0", Clock::now() + kPatience));
   server_.reset();
   EXPECT_EQ(join(url_of(address_.port), workers_of(2)[0]), group_of(2));
   EXPECT_EQ(early[0].get(), group_of(2));

@@ -213,5 +213,21 @@ class LoansTest : public testing::Test {
 TEST_F(LoansTest, NoOrderOfMessagesFreesAValueEarlyOrLeaksIt) { run_trials(0); }
 TEST_F(LoansTest, NorDoDeathsAmongThem) { run_trials(3); }
 
+TEST_F(LoansTest, HandleThatCannotReachItsOwnerStillKeepsTheValue) {
+  ShuffledNetwork network(3, 0);
+  const auto settle = [&] {
+    while (network.step()) continue;
+  };
+  std::optional<RRef> held;
+  define_builtin("hold", [&](const RRef& rref) { held = rref; });
+  network.break_link(1, 0);
+  network.worker(2).rpc_async(1, builtin("hold"), {network.worker(2).remote(0, op("add"), {1, 2})});
+  settle();
+  EXPECT_EQ(network.worker(0).owned_values(), 1);
+  held.reset();
+  settle();
+  EXPECT_EQ(network.worker(0).owned_values(), 0);
+}
+
 }  // namespace
 }  // namespace farcall::test

@@ -47,9 +47,15 @@ class ShuffledNetwork::Member final : public detail::Agent {
   Future call(int rank, Message request, const detail::CallSettings& settings) override {
     const Promise reply;
     reply.future().state()->mark_read();
+    if (!lending_ || network_.broken_.contains({rank_, rank})) {
+      reply.set_error({ErrorKind::kPeerLost, "the link is broken"});
+      return reply.future();
+    }
     awaited_[rank].push_back(reply);
     reply.future().add_callback([this, rank](const Future&) {
-      std::erase_if(awaited_[rank], [](const Promise& each) { return each.future().done(); });
+      for (const Promise& each : std::exchange(awaited_[rank], {})) {
+        if (!each.future().done()) awaited_[rank].push_back(each);
+      }
     });
     if (directory_->why_gone(rank)) post_handler([=, this] { hear_of_death(rank); });
     const auto call = std::make_shared<IncomingCall>(self(), kNever);

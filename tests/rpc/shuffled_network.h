@@ -25,6 +25,9 @@ class ShuffledNetwork {
   // What it has sent may still arrive. The others then hear of it, clear their debts and forget it,
   // each in its own time, as a hub would have them.
   void kill(int rank);
+
+  // The first one's calls to the second fail from now on, though both live.
+  void break_link(int from, int to) { broken_.emplace(from, to); }
   bool is_dead(int rank) const { return dead_.contains(rank); }
 
   // Makes one thing happen. False if there is nothing left.
@@ -37,6 +40,7 @@ class ShuffledNetwork {
 
   std::mt19937_64 random_;
   std::set<int> dead_;
+  std::set<std::pair<int, int>> broken_;
   std::vector<int> unforgotten_;
   std::vector<WorkerInfo> infos_;
   std::vector<detail::Task> due_;

@@ -16,9 +16,9 @@ TEST_P(CallsTest, WorkersAreNamedByNameRankOrInfo) {
   EXPECT_EQ(server().rpc_sync(0, caller).as_string(), "w1");
   EXPECT_EQ(client().rpc_sync(client().info("w1"), caller).as_string(), "w0");
   EXPECT_THAT([&] { client().rpc_async("w2", caller); },
-              throws_error(ErrorKind::kInvalidArgument, "'w0', 'w1'"));
+              throws_error(ErrorKind::kInvalidArgument, "'w0' (rank 0), 'w1' (rank 1)"));
   EXPECT_THAT([&] { client().rpc_async(-1, caller); },
-              throws_error(ErrorKind::kInvalidArgument, "0 to 1"));
+              throws_error(ErrorKind::kInvalidArgument, "of rank -1"));
   EXPECT_THAT(current_call, throws_error(ErrorKind::kInvalidArgument, "inside a handler"));
 }
 

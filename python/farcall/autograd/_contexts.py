@@ -115,9 +115,7 @@ def release(context_id: int) -> None:
         if context is None:
             return  # The worker has shut down.
         context.is_over = True
-        next_id = context.worker << _COUNT_BITS | _opened
-        still_open = [each.id for each in _created_by(context.worker) if not each.is_over]
-    _on_release(context.worker, next_id, still_open)
+    _on_release(*_own_release(context.worker))
 
 
 def notify(workers: Iterable[int], function: Callable[..., None], *args: Any) -> None:
@@ -164,8 +162,25 @@ def _note_if_gone(creator: int) -> None:
 
 
 def _on_member_change(member: _core.WorkerInfo, change: str) -> None:
-    if change != "joined":
-        _on_release(member._serial, member._serial + 1 << _COUNT_BITS, [])
+    if change == "joined":
+        return
+    _on_release(member._serial, member._serial + 1 << _COUNT_BITS, [])
+    # The release of any other context might have had to come through that member.
+    for context in list(_contexts.values()):
+        if (creator := context.id >> _COUNT_BITS) != context.worker:
+            notify([creator], _on_orphaned, context.id, context.worker)
+
+
+def _on_orphaned(context_id: int, worker: int) -> None:
+    context = _contexts.get(context_id)
+    if context is None or not context.admit_callee(worker):
+        notify([worker], _on_release, *_own_release(context_id >> _COUNT_BITS))
+
+
+def _own_release(own_serial: int) -> tuple[int, int, list[int]]:
+    with _lock:
+        still_open = [each.id for each in _created_by(own_serial) if not each.is_over]
+        return own_serial, own_serial << _COUNT_BITS | _opened, still_open
 
 
 def _on_release(creator: int, next_id: int, still_open: list[int]) -> None:
