@@ -205,6 +205,21 @@ def test_a_restarted_member_is_a_new_process_and_keeps_its_output():
         assert group.output(0) == "first\nred\n"
 
 
+def test_members_of_a_dynamic_group_come_go_and_return():
+    def members():
+        return [(member.id, member.name) for member in rpc.members()]
+
+    with Group(2, dynamic=True) as group:
+        assert group.add("late") == 2
+        assert group.run_all(members) == [[(0, "worker0"), (1, "worker1"), (2, "late")]] * 3
+        exits = Exits(group.pid(0), group.pid(1))
+        group.leave(1)
+        group.restart(0)
+        assert exits.happen()
+        assert group.run_all(members) == [[(0, "worker0"), (2, "late")]] * 2
+        assert group.run("late", rpc.rpc_sync, "worker0", os.getpid) == group.pid(0)
+
+
 def test_a_daemon_ends_with_its_own_member_and_no_other():
     with Group(2, init=False) as group:
         daemons = group.run_all(start_daemon)
