@@ -1,0 +1,204 @@
+"""The kinds of errand in the chaos trial. Each makes a few calls, and raises unless all is right."""
+
+import contextlib
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+import farcall as rpc
+from stress import chaos_handlers as handlers
+from stress.chaos_handlers import Handle, answer, answer_of, random_words, shelf
+from stress.chaos_journal import Ending
+from stress.trial import require
+
+T = TypeVar("T")
+
+# On both sides of what travels inside a frame, and of one chunk or slice.
+_TENSOR_BYTES = (800, 60_000, 60_000, 200_000, 200_000, 2_500_000, 5_000_000)
+_ROUNDS_PER_SCRIPT = 20
+
+
+class Errand:
+    """For one thread."""
+
+    def __init__(self, ending: Ending, seed: int, round_number: int, size: int) -> None:
+        self.ending = ending
+        self.token = ending.token
+        self.round_number = round_number
+        self.choices = random.Random(f"{seed} {ending.token}")
+        self.may_give_up: type[rpc.RpcError] | None = None
+        # Each future, and what it held whenever its callback ran.
+        self.watched: list[tuple[rpc.Future[Any], list[str]]] = []
+        self._size = size
+
+    def peer(self) -> int:
+        """Any rank: this one, or one that is gone, too."""
+        self.ending.needs.append(self.choices.randrange(self._size))
+        return self.ending.needs[-1]
+
+    def call_token(self, suffix: str = "") -> str:
+        self.ending.must_have_run.append(self.token + suffix)
+        return self.token + suffix
+
+    def words(self) -> handlers.Words:
+        return random_words(self.choices, self.choices.choice(_TENSOR_BYTES))
+
+    def new_handle(self, timeout: float = -1) -> Handle:
+        owner, token = self.peer(), f"{self.token}/made"
+        rref = rpc.remote(owner, answer, (token, self.choices.uniform(0, 0.02)), timeout=timeout)
+        return Handle(rref, answer_of(token, owner), [owner, self.ending.caller], self.ending.since)
+
+    def handle(self) -> Handle:
+        if not (kept := list(shelf)) or self.choices.random() < 0.3:
+            return self.new_handle()
+        handle = self.choices.choice(kept)
+        self.ending.needs += handle.needs
+        self.ending.since = min(self.ending.since, handle.since)
+        return handle
+
+    def wait(self, future: rpc.Future[T]) -> T:
+        states: list[str] = []
+        settled = threading.Event()
+
+        def note(done: rpc.Future[T]) -> None:
+            states.append(state_of(done))
+            settled.set()
+
+        self.watched.append((future, states))
+        future.add_done_callback(note)
+        if self.choices.random() < 0.3:
+            settled.wait()  # The runtime's own threads must then read the reply.
+        try:
+            return future.wait()
+        finally:
+            settled.wait()
+
+    def wait_all(self, futures: list[rpc.Future[T]]) -> list[T]:
+        """Each must settle, even after one has failed."""
+        for future in futures:
+            with contextlib.suppress(rpc.RpcError):
+                self.wait(future)
+        return [future.value() for future in futures]
+
+
+def state_of(future: rpc.Future[Any]) -> str:
+    try:
+        return type(future.value()).__name__
+    except Exception as error:
+        return type(error).__name__
+
+
+def _require_equal(got: object, expected: object) -> None:
+    require(got == expected, f"got {got!r} in place of {expected!r}")
+
+
+def blocking_call(errand: Errand) -> None:
+    peer, token, seconds = errand.peer(), errand.call_token(), errand.choices.uniform(0, 0.05)
+    _require_equal(rpc.rpc_sync(f"worker{peer}", answer, (token, seconds)), answer_of(token, peer))
+
+
+def burst(errand: Errand) -> None:
+    peer, tokens = errand.peer(), [errand.call_token(f"/{n}") for n in range(12)]
+    futures = [rpc.rpc_async(peer, answer, (token,)) for token in tokens]
+    _require_equal(errand.wait_all(futures), [answer_of(token, peer) for token in tokens])
+
+
+def exception(errand: Errand) -> None:
+    try:
+        got = errand.wait(rpc.rpc_async(errand.peer(), handlers.throw, (errand.call_token(),)))
+    except KeyError as error:
+        got = error.args
+    _require_equal(got, (errand.token,))
+
+
+def tensor(errand: Errand) -> None:
+    words = errand.words()
+    got = errand.wait(rpc.rpc_async(errand.peer(), handlers.invert, (errand.call_token(), words)))
+    require(np.array_equal(got, ~words), f"a tensor of {words.nbytes} bytes came back changed")
+
+
+def operator(errand: Errand) -> None:
+    words = errand.words()
+    got = errand.wait(rpc.rpc_async(errand.peer(), rpc.ops.add, (words, words)))
+    require(np.array_equal(got, words * 2), f"a sum of {words.nbytes} bytes is wrong")
+
+
+def nested(errand: Errand) -> None:
+    route = [errand.peer() for _ in range(errand.choices.randint(2, 4))]
+    args = (errand.call_token(), route[1:], errand.choices.random() < 0.5)
+    got = errand.wait(rpc.rpc_async(route[0], handlers.relay, args))
+    _require_equal(got, answer_of(errand.token, route[-1]))
+
+
+def script(errand: Errand) -> None:
+    factor = 2 + errand.round_number // _ROUNDS_PER_SCRIPT
+    x = np.arange(errand.choices.choice((100, 1000, 5000)), dtype=np.float64)
+    got = errand.wait(rpc.rpc_async(errand.peer(), handlers.scaled_by(factor), (x,)))
+    require(np.array_equal(got, x * (factor + 1)), f"the script for {factor} gave {got}")
+
+
+def fetch(errand: Errand) -> None:
+    handle = errand.handle()
+    shelf.append(handle)
+    _require_equal(handle.fetch(), handle.value)
+
+
+def forward(errand: Errand) -> None:
+    handle, route = errand.handle(), [errand.peer() for _ in range(errand.choices.randint(1, 3))]
+    expected, args = handle.value, (errand.token, handle, route[1:])
+    future = rpc.rpc_async(route[0], handlers.pass_on, args)
+    del handle, args  # If it is new, only the message holds it now.
+    _require_equal(errand.wait(future), expected)
+
+
+def returned_rref(errand: Errand) -> None:
+    maker = errand.peer()
+    owner = errand.choices.choice((maker, errand.peer()))
+    rref = errand.wait(rpc.rpc_async(maker, handlers.hand_back, (errand.call_token(), owner)))
+    handle = Handle(rref, answer_of(errand.token, owner), [owner, maker], errand.ending.since)
+    shelf.append(handle)
+    _require_equal(handle.fetch(), handle.value)
+
+
+def actor(errand: Errand) -> None:
+    queue = rpc.remote(errand.peer(), handlers.Queue, max_concurrency=1)
+    tokens = [errand.call_token(f"/{n}") for n in range(4)]
+    baggage = [errand.words(), None, None, None]  # A small call must not overtake a large one.
+    futures = [queue.rpc_async().add(*call) for call in zip(tokens, baggage, strict=True)]
+    _require_equal(errand.wait_all(futures), [tokens[: n + 1] for n in range(len(tokens))])
+
+
+def time_out(errand: Errand) -> None:
+    errand.may_give_up = rpc.RpcTimeout
+    peer, seconds = errand.peer(), errand.choices.uniform(0.001, 0.03)
+    args = (errand.call_token(), seconds, (errand.handle(), errand.words()))
+    future = rpc.rpc_async(peer, answer, args, timeout=errand.choices.uniform(0.001, 0.06))
+    _require_equal(errand.wait(future), answer_of(errand.token, peer))
+
+
+def creation_time_out(errand: Errand) -> None:
+    errand.may_give_up = rpc.RpcTimeout
+    handle = errand.new_handle(timeout=errand.choices.uniform(0.001, 0.03))
+    future = rpc.rpc_async(errand.peer(), rpc.RRef.to_here, (handle.rref,))
+    _require_equal(errand.wait(future), handle.value)
+
+
+def cancellation(errand: Errand) -> None:
+    peer = errand.peer()
+    args = (errand.call_token(), errand.choices.uniform(0, 0.01), (errand.handle(), errand.words()))
+    future = rpc.rpc_async(peer, answer, args)
+    time.sleep(errand.choices.choice((0, 0.001, 0.02)))
+    if future.cancel():
+        errand.may_give_up = rpc.Cancelled
+        _require_equal(state_of(future), "Cancelled")
+    _require_equal(errand.wait(future), answer_of(errand.token, peer))
+
+
+KINDS: list[Callable[[Errand], None]] = [
+    *(blocking_call, burst, exception, tensor, operator, nested, script),
+    *(fetch, forward, returned_rref, actor, time_out, creation_time_out, cancellation),
+]

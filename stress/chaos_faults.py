@@ -1,0 +1,176 @@
+"""The faults of the chaos trial, and how the group is made whole again."""
+
+import random
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any
+
+import farcall as rpc
+from farcall.testing import Group
+from stress import chaos_member as member
+from stress.chaos_journal import Outage
+
+HEARTBEAT_SECONDS = 4.0
+
+_BRIEF_SECONDS = 0.3
+
+
+class Faults:
+    """Knows which members are up, and appends to `outages` when one is not."""
+
+    def __init__(
+        self,
+        group: Group,
+        options: rpc.Options,
+        can_cut: bool,
+        choices: random.Random,
+        outages: list[Outage],
+    ) -> None:
+        self._group = group
+        self._options = options
+        self._can_cut = can_cut
+        self._choices = choices
+        self._outages = outages
+        self._deck: list[Callable[[], None]] = []
+        self._absent: dict[int, Outage] = {}
+        self._frozen: list[int] = []
+        self._cut_off: list[int] = []
+        self._alarm: threading.Timer | None = None  # Wakes the frozen member.
+        self.up: list[int] = []  # Oldest first, so the hub leads.
+        self.dealt: Counter[str] = Counter()
+        self.history: list[str] = []
+
+    def running(self) -> list[int]:
+        return self.up + self._cut_off
+
+    def run_on(self, ranks: Iterable[int], function: Callable[..., Any], *args: Any) -> list[Any]:
+        return results([self._group.submit(rank, function, *args) for rank in ranks])
+
+    def join(self, rank: int) -> None:
+        self._note(f"{rank} joins")
+        self.run_on([rank], member.join, rank, self._options)
+        self.up.append(rank)
+        if rank in self._absent:
+            self._absent.pop(rank).until = time.monotonic()
+
+    def strike(self) -> None:
+        """Deals from a shuffled deck, so that even a short trial meets every fault."""
+        if not self._deck:
+            self._deck = [self._kill, self._kill_and_restart, self._kill_two, self._leave]
+            self._deck += [self._pause_briefly, self._kill_during_a_pause, self._silence]
+            self._deck += [self._cut_briefly] if self._can_cut else []
+            self._choices.shuffle(self._deck)
+        if len(self.up) < 4:
+            self.restart_the_dead()
+        fault = self._deck.pop()
+        self.dealt[fault.__name__] += 1
+        fault()
+
+    def restart_the_dead(self) -> None:
+        for rank in sorted(self._absent.keys() - {*self._frozen, *self._cut_off}):
+            self._group.restart(rank)
+            self.join(rank)
+
+    def make_whole(self) -> None:
+        self._end_silence()
+        self.restart_the_dead()
+
+    def _kill(self) -> None:
+        self._group.kill(self._doom("is killed"))
+
+    def _kill_and_restart(self) -> None:
+        rank = self._doom("is killed")
+        self._group.restart(rank)
+        self.join(rank)
+
+    def _kill_two(self) -> None:
+        """The second is often the hub's heir, in the midst of taking over."""
+        self._kill()
+        time.sleep(self._choices.uniform(0, 0.003))
+        self._kill()
+
+    def _leave(self) -> None:
+        rank = self._doom("leaves")
+        self.run_on([rank], member.leave)
+        self.join(rank)
+
+    def _pause_briefly(self, meanwhile: Callable[[], None] = lambda: None) -> None:
+        rank = self._victim()
+        self._note(f"{rank} pauses")
+        self._group.pause(rank)
+        meanwhile()
+        time.sleep(self._choices.uniform(0, _BRIEF_SECONDS))
+        self._group.resume(rank)
+
+    def _kill_during_a_pause(self) -> None:
+        self._pause_briefly(meanwhile=self._kill)
+
+    def _cut_briefly(self) -> None:
+        self._end_silence()  # Healing would end that partition too.
+        ranks = {self._victim(), self._victim()}
+        self._note(f"{ranks} are cut off briefly")
+        self._group.cut_off(*ranks)
+        time.sleep(self._choices.uniform(0, _BRIEF_SECONDS))
+        self._group.heal()
+
+    def _silence(self) -> None:
+        """Lasts to the heartbeat limit or beyond, while the rounds and their faults go on."""
+        self._end_silence()
+        count = self.dealt["_silence"]
+        if self._can_cut and count % 2 == 1:
+            self._cut_off = [self._doom("is cut off") for _ in range(self._choices.randint(1, 2))]
+            self._group.cut_off(*self._cut_off)
+        else:
+            self._frozen = [self._doom("freezes")]
+            self._group.pause(*self._frozen)
+            if count % 4 in (0, 3):  # It wakes at about the moment when the others give it up.
+                seconds = self._choices.uniform(0.6, 1.1) * HEARTBEAT_SECONDS
+                self._alarm = threading.Timer(seconds, self._group.resume, self._frozen)
+                self._alarm.start()
+
+    def _end_silence(self) -> None:
+        if not (silent := self._frozen + self._cut_off):
+            return
+        if self._alarm:
+            self._alarm.join()
+        else:
+            self._await_the_split(silent)
+        self._note(f"{silent} shut down")
+        self.run_on(silent, member.leave)
+        self._frozen, self._cut_off, self._alarm = [], [], None
+        for rank in silent:
+            self.join(rank)
+
+    def _await_the_split(self, silent: list[int]) -> None:
+        """Each side must hold the other dead, even once they could talk again."""
+        self.run_on(self.up, member.await_members, set(self.up))
+        self.run_on(self._cut_off, member.await_members, set(self._cut_off))
+        self._note(f"{silent} return")
+        if self._frozen:
+            self._group.resume(*self._frozen)
+        else:
+            self._group.heal()
+        self.run_on(silent, member.await_members, set(silent))
+
+    def _victim(self) -> int:
+        hub, first = self.up[0], min(self.up)
+        return self._choices.choice([hub, hub, first, *self._choices.choices(self.up, k=3)])
+
+    def _doom(self, fate: str) -> int:
+        rank = self._victim()
+        self._note(f"{rank} {fate}")
+        self.up.remove(rank)
+        self._absent[rank] = Outage(rank, time.monotonic())
+        self._outages.append(self._absent[rank])
+        return rank
+
+    def _note(self, event: str) -> None:
+        self.history.append(f"{time.monotonic():.3f}: {event}, of {self.up}")
+
+
+def results(futures: list[Future[Any]]) -> list[Any]:
+    """A member gives up first if it can, since it knows more."""
+    return [future.result(2 * member.PATIENCE_SECONDS) for future in futures]

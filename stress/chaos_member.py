@@ -1,0 +1,169 @@
+"""What the chaos trial asks of a member's main thread."""
+
+import contextlib
+import gc
+import os
+import random
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+import farcall as rpc
+from stress import chaos_journal as journal
+from stress.chaos_errands import KINDS, Errand, state_of
+from stress.chaos_handlers import own_rank, scaled_by, shelf
+from stress.trial import require
+
+PATIENCE_SECONDS = 30.0
+
+_ERRANDS_PER_ROUND = 6
+_BACKLOG_SECONDS = 0.1
+
+_errands: list[tuple[Errand, threading.Thread]] = []
+_changes: list[tuple[int, str]] = []
+_before_joining: Counter[str] = Counter()
+
+
+def join(rank: int, options: rpc.Options) -> None:
+    if not _before_joining:
+        _use_libuv_once()
+        _before_joining.update(resources())
+    _changes.clear()
+    rpc.init_rpc(f"worker{rank}", rank=rank, world_size=None, rpc_backend_options=options)
+    rpc.watch_members(lambda worker, change: _changes.append((worker.id, change)))
+
+
+def _use_libuv_once() -> None:
+    """Its first loop opens a pipe for signals, which the process then keeps."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = rpc.Options(init_method=f"file://{folder}/store")
+        rpc.init_rpc("alone", rank=0, world_size=1, rpc_backend_options=options)
+        rpc.shutdown()
+
+
+def leave() -> None:
+    """Shuts down under whatever load there is, and requires that nothing is left."""
+    rpc.shutdown()
+    finish_errands()
+    shelf.clear()
+    await_none(lambda: resources() - _before_joining, "after shutdown there are still")
+
+
+def begin_round(seed: int, number: int, size: int) -> None:
+    # Slows the trial to the machine's pace, but does not wait for calls to a frozen member.
+    deadline = time.monotonic() + _BACKLOG_SECONDS
+    for _, thread in _errands[-_ERRANDS_PER_ROUND:]:
+        thread.join(max(0, deadline - time.monotonic()))
+    rank = own_rank()
+    kinds = random.Random(f"{seed} {number} {rank}").sample(KINDS, _ERRANDS_PER_ROUND)
+    for kind in kinds:
+        token = f"{number}.{rank}.{kind.__name__}"
+        ending = journal.Ending(token, kind.__name__, rank, [], time.monotonic(), [])
+        errand = Errand(ending, seed, number, size)
+        _errands.append((errand, threading.Thread(target=_run, args=(kind, errand), daemon=True)))
+        _errands[-1][1].start()
+
+
+def _run(kind: Callable[[Errand], None], errand: Errand) -> None:
+    ending = errand.ending
+    try:
+        kind(errand)
+    except rpc.RpcError as error:
+        ending.detail = repr(error)
+        # A member that has just joined has never heard of one that is down.
+        is_lost = isinstance(error, rpc.PeerLost) or "unknown worker" in str(error)
+        ending.outcome = journal.LOST if is_lost else journal.REFUSED
+        if type(error) is errand.may_give_up:
+            ending.outcome = journal.GIVEN_UP
+    except Exception:
+        ending.outcome, ending.detail = journal.WRONG, traceback.format_exc()
+    ending.until = time.monotonic()
+    journal.note_ending(ending)
+
+
+def finish_errands() -> None:
+    """Requires that each future has settled once, and has stayed as it was then."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while _errands:
+        errand, thread = _errands.pop()
+        thread.join(max(0, deadline - time.monotonic()))
+        if thread.is_alive() and (frame := sys._current_frames().get(thread.ident or 0)):
+            stack = "".join(traceback.format_stack(frame))
+            require(False, f"a call never settled: {errand.ending}\n{stack}")
+        for future, states in errand.watched:
+            now = state_of(future)
+            require(states == [now], f"{errand.token} settled as {states}, and is now {now}")
+
+
+def await_members(ranks: set[int]) -> None:
+    """Waits until both the list of members and the watcher's notices show exactly those."""
+
+    def differences() -> set[int]:
+        return (ranks ^ {member.id for member in rpc.members()}) | (ranks ^ _watched_ranks())
+
+    await_none(differences, f"the members should be {ranks}, but {own_rank()} is wrong about")
+
+
+def _watched_ranks() -> set[int]:
+    present: set[int] = set()
+    for rank, change in list(_changes):
+        require((rank in present) != (change == "joined"), f"notices out of order: {_changes}")
+        present ^= {rank}
+    return present
+
+
+def call_everybody(size: int) -> None:
+    """Also opens every link and channel, so that descriptors can be compared."""
+    words = np.arange(300_000)
+    for peer in range(size):
+        got = rpc.rpc_sync(peer, rpc.ops.neg, (words,), timeout=PATIENCE_SECONDS)
+        require(np.array_equal(got, -words), f"{peer} answered {got}")
+
+
+def compile_a_script(factor: int) -> None:
+    script, x = scaled_by(factor), np.arange(1000.0)
+
+    def not_compiled() -> object:
+        require(np.array_equal(script(x), x * (factor + 1)), "a kernel gave a wrong result")
+        stats = script.stats()  # type: ignore[attr-defined]
+        return None if stats["stage"] else stats
+
+    await_none(not_compiled, "a script is still interpreted")
+
+
+def drop_rrefs() -> None:
+    def outstanding() -> dict[str, int]:
+        shelf.clear()  # Each time, since a handler whose caller has given up may still add to it.
+        gc.collect()
+        counts = rpc._traffic()  # type: ignore[attr-defined]
+        return {k: counts[k] for k in ("pending_calls", "owned_values", "open_loans") if counts[k]}
+
+    await_none(outstanding, f"with every handle dropped, {own_rank()} still has")
+
+
+def await_resources_within(most: Counter[str]) -> None:
+    await_none(lambda: resources() - most, f"beyond a new group's {most}, {own_rank()} has")
+
+
+def resources() -> Counter[str]:
+    held = Counter(descriptors=len(os.listdir("/proc/self/fd")))
+    mappings = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+    held["shared memory"] = len({fields[4] for fields in mappings if fields[1].endswith("s")})
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            held["children"] += len((thread / "children").read_text().split())
+    return held
+
+
+def await_none(remaining: Callable[[], object], otherwise: str) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while left := remaining():
+        require(time.monotonic() < deadline, f"{otherwise} {left}")
+        time.sleep(0.02)
