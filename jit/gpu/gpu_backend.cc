@@ -138,6 +138,9 @@ void copy(const Tensor& out, const Value& source) {
 
 }  // namespace gpu
 
-void install_gpu_backend() { set_gpu_backend(*new gpu::GpuBackend); }
+void install_gpu_backend() {
+  static auto* const backend = new gpu::GpuBackend;  // Threads outlive main().
+  set_gpu_backend(*backend);
+}
 
 }  // namespace farcall::detail::jit

@@ -1,7 +1,17 @@
 #include <gmock/gmock.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <filesystem>
+
+namespace {
+const pid_t kTestProcess = getpid();
+}
+
+// LeakSanitizer asks at exit. A forked child has the memory of its parent's threads but not their
+// stacks, so all that those hold would count as leaked.
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+extern "C" int __lsan_is_turned_off() { return getpid() != kTestProcess ? 1 : 0; }
 
 int main(int argc, char** argv) {
   setenv("RC_PARAMS", "seed=1", 0);  // Property tests repeat, unless asked for another seed.
