@@ -1,6 +1,7 @@
 // What a link reads from its wire.
 
 #include <algorithm>
+#include <cstring>
 
 #include "farcall/agent/link/frame_reader.h"
 #include "farcall/agent/link/frame_writer.h"
@@ -72,8 +73,9 @@ Reading read(std::string_view bytes, size_t step) {
         Parcel& parcel = frame->parcel;
         std::ranges::for_each(parcel.message.tensors, require_inside_its_memory);
         parcel.deadline = kNever;
-        if (parcel.type == ParcelType::kPong || !frame->by_channel.empty()) continue;
-        reading.whole.push_back(std::move(parcel));
+        const bool is_whole = frame->by_channel.empty() && !parcel.unallocated_bytes;
+        if (is_whole && parcel.type != ParcelType::kPong)
+          reading.whole.push_back(std::move(parcel));
       }
     } while (reader.read_this_turn());
   } catch (const Error&) {
@@ -100,6 +102,24 @@ bool feed(std::string_view bytes) {
   return !reading.is_refused;
 }
 
+// With the checksums made right, which no fuzzer could find.
+bool feed_sealed(std::string_view input) {
+  std::string bytes(input);
+  FrameHeader header{};
+  for (size_t at = 0, number = 0; at + sizeof header <= bytes.size(); ++number) {
+    std::memcpy(&header, &bytes[at], sizeof header);
+    const std::string_view table = input.substr(at + sizeof header, header.table_bytes);
+    seal(header, table, number);
+    std::memcpy(&bytes[at], &header, sizeof header);
+    at += sizeof header + table.size() + header.body_bytes;
+    Parcel parcel;
+    const auto routes = unless_refused([&] { return read_table(table, parcel); });
+    if (!routes) break;
+    for (const Tensor& tensor : routes->in_frame) at += tensor.bytes();
+  }
+  return feed(bytes);
+}
+
 std::vector<std::string> seeds() {
   const Tensor row = Tensor::of<int32_t>({1, 2, 3, 4, 5, 6});
   const Tensor turned = Tensor::wrap(row.data(), {2, 1, 3}, {1, 9, 2}, DType::kInt32);
@@ -122,6 +142,8 @@ std::vector<std::string> seeds() {
 
 }  // namespace
 
-FuzzTarget frames_target() { return {{{feed, seeds()}}, {std::string(8, '\0')}, 16 << 10}; }
+FuzzTarget frames_target() {
+  return {{{feed_sealed, seeds()}, {feed, {seeds()[0]}}}, {std::string(8, '\0')}, 16 << 10};
+}
 
 }  // namespace farcall::fuzz

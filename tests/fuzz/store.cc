@@ -1,9 +1,5 @@
 // The rendezvous: what a store's server reads, what its client does, a store's file, and records.
 
-#include <sys/socket.h>
-
-#include <array>
-
 #include "farcall/agent/rendezvous/file_store.h"
 #include "farcall/agent/rendezvous/roll_call.h"
 #include "farcall/agent/rendezvous/store_protocol.h"
@@ -11,6 +7,7 @@
 #include "farcall/agent/rendezvous/tcp_store.h"
 #include "farcall/jit/files/user_files.h"
 #include "tests/fuzz/scratch_file.h"
+#include "tests/fuzz/sockets.h"
 
 namespace farcall::fuzz {
 namespace {
@@ -51,12 +48,10 @@ std::vector<std::string> server_seeds() {
 }
 
 bool feed_client(std::string_view answers) {
-  std::array<int, 2> ends{};
-  require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0, "sockets open");
-  const Fd server(ends[0]);
-  TcpStore store(Fd(ends[1]), {}, kNever);
-  send(server.get(), answers.data(), answers.size(), MSG_NOSIGNAL);
-  shutdown(server.get(), SHUT_WR);
+  SocketPair sockets;
+  TcpStore store(std::move(sockets.theirs), {}, kNever);
+  sockets.say(answers);
+  sockets.say_no_more();
   return unless_refused([&] {
            require(store.set_if_absent(kKey, kValue).size() <= kMaxStoreMessageBytes,
                    "an answer is bounded");

@@ -31,8 +31,10 @@ std::optional<std::string> FuzzTarget::reshape(std::string_view input, Random& r
 
 const std::vector<NamedTarget>& all_targets() {
   static const std::vector<NamedTarget> targets{
-      {"frames", frames_target},   {"profiles", profiles_target}, {"replay", replay_target},
-      {"scripts", scripts_target}, {"store", store_target},       {"values", values_target},
+      {"frames", frames_target},         {"handshake", handshake_target},
+      {"membership", membership_target}, {"profiles", profiles_target},
+      {"replay", replay_target},         {"scripts", scripts_target},
+      {"store", store_target},           {"values", values_target},
   };
   return targets;
 }

@@ -43,6 +43,8 @@ struct NamedTarget {
 const std::vector<NamedTarget>& all_targets();
 
 FuzzTarget frames_target();
+FuzzTarget handshake_target();
+FuzzTarget membership_target();
 FuzzTarget profiles_target();
 FuzzTarget replay_target();
 FuzzTarget scripts_target();
