@@ -128,7 +128,6 @@ class Puppet final : public Lines, public Household {
   void on_gone(int serial, Fate /*fate*/) override {
     require(serial != table_.own_serial, "a worker never holds itself dead");
   }
-  void on_becoming_hub() override {}
   bool is_clear_of(const std::vector<int>& /*gone*/) override { return ++askings_ % 2 == 0; }
   void forget(const std::vector<int>& /*gone*/) override {}
 

@@ -20,7 +20,7 @@ test_under() {
   local common="log_path='$reports/report':log_exe_name=1"
   ASAN_OPTIONS=$common:detect_leaks=1:check_initialization_order=1 \
     UBSAN_OPTIONS=$common:print_stacktrace=1 \
-    TSAN_OPTIONS=$common:second_deadlock_stack=1 \
+    TSAN_OPTIONS=$common:second_deadlock_stack=1:die_after_fork=0 \
     ctest --test-dir "build/$kind" --output-on-failure --no-tests=error "${@:2}" || failed=1
   grep -A2 ': Skipped$' "build/$kind/Testing/Temporary/LastTest.log" || true
   if grep -rlE 'Sanitizer|runtime error' "$reports" | xargs -r tail -vn +1 | grep ''; then failed=1; fi
