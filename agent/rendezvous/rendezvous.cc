@@ -6,6 +6,7 @@
 
 #include "farcall/agent/rendezvous/interfaces.h"
 #include "farcall/agent/rendezvous/roll_call.h"
+#include "farcall/agent/rendezvous/roll_log.h"
 #include "farcall/agent/rendezvous/store_access.h"
 #include "farcall/core/blocking.h"
 
@@ -83,19 +84,18 @@ std::vector<Member> Rendezvous::join_once(const Member& self, RollCall& round) {
   return members;
 }
 
-// Returns when the round that `own` arrived in is over. A record is appended by claiming the first
-// position that this worker has not read, so it is never written in ignorance of another.
+// Returns when the round that `own` arrived in is over.
 void Rendezvous::take_part(JoinRecord own, RollCall& round) const {
-  Store& store = access_->store();
+  RollLog log(access_->store(), world_size_);
   Deadline give_up = kNever;
-  for (uint64_t position = 0;;) {
+  while (true) {
     const bool arrived = round.arrived().contains(own.writer);
     if (arrived && round.over()) return;
     const bool in_conflict = arrived && round.present().conflict();
     if (in_conflict) give_up = std::min({give_up, deadline_, Clock::now() + kGraceTime});
     const auto append = [&](JoinRecord::Kind kind) {
       own.kind = kind;
-      return store.set_if_absent(roll_call_key(position), encode_join_record(own, secret_));
+      return log.append(encode_join_record(own, secret_), deadline_);
     };
 
     std::optional<std::string> bytes;
@@ -104,12 +104,13 @@ void Rendezvous::take_part(JoinRecord own, RollCall& round) const {
     } else if (round.wants_answers() && !round.present().contains(own.writer)) {
       bytes = append(JoinRecord::Kind::kPresent);
     } else {
-      bytes = store.get(roll_call_key(position), in_conflict ? give_up : deadline_);
+      const Roster& growing = round.wants_answers() ? round.present() : round.arrived();
+      const int64_t missing = world_size_ - std::ssize(growing.records());
+      bytes = log.await(missing, in_conflict ? give_up : deadline_);
       if (!bytes && !in_conflict) throw_timeout(round, "");
       if (!bytes) bytes = append(JoinRecord::Kind::kGiveUp);
     }
     if (const auto record = decode_join_record(*bytes, secret_)) round.apply(*record);
-    ++position;
     check_interrupt();
   }
 }

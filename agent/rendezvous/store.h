@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "farcall/core/error.h"
 #include "farcall/core/time.h"
@@ -26,6 +27,17 @@ class Store {
 
   // Waits until `key` is set. Nothing if it is not by `deadline`.
   virtual std::optional<std::string> get(const std::string& key, Deadline deadline) = 0;
+
+  // The values of `keys`, up to the first that is not set now. For a few hundred keys at most.
+  virtual std::vector<std::string> get_while_set(const std::vector<std::string>& keys) {
+    std::vector<std::string> values;
+    for (const std::string& key : keys) {
+      std::optional<std::string> value = get(key, Clock::now());
+      if (!value) break;
+      values.push_back(std::move(*value));
+    }
+    return values;
+  }
 };
 
 }  // namespace farcall::detail

@@ -74,6 +74,21 @@ std::optional<std::string> TcpStore::get(const std::string& key, Deadline deadli
   return receive_string();
 }
 
+// In one round trip. A get of a key that is not set ends the connection, but a compare-and-set that
+// expects some value leaves it unset, and answers with that value.
+std::vector<std::string> TcpStore::get_while_set(const std::vector<std::string>& keys) {
+  const std::string unset = "unset";
+  std::string requests;
+  for (const std::string& key : keys) {
+    requests += store_message(StoreQuery::kCompareSet, key, unset, unset);
+  }
+  send(requests);
+  std::vector<std::string> values(keys.size());
+  for (std::string& value : values) value = receive_string();
+  values.erase(std::ranges::find(values, unset), values.end());
+  return values;
+}
+
 bool TcpStore::await_close(Deadline deadline) const { return await(POLLIN, deadline); }
 
 bool TcpStore::await(short events, Deadline deadline) const {

@@ -24,6 +24,7 @@ class TcpStore final : public Store {
 
   std::string set_if_absent(const std::string& key, const std::string& value) override;
   std::optional<std::string> get(const std::string& key, Deadline deadline) override;
+  std::vector<std::string> get_while_set(const std::vector<std::string>& keys) override;
 
   // Waits until the server has closed the connection. False if it has not by `deadline`.
   bool await_close(Deadline deadline) const;

@@ -106,6 +106,13 @@ TEST_F(StoreServerTest, TheFirstValueStays) {
   EXPECT_EQ(connect().set_if_absent("key", "second"), "first");
 }
 
+TEST_F(StoreServerTest, ReadingManyKeysStopsAtAGapAndSetsNone) {
+  TcpStore store = connect();
+  for (const char* key : {"a", "b", "d"}) store.set_if_absent(key, std::string("of ") + key);
+  EXPECT_THAT(store.get_while_set({"a", "b", "c", "d"}), testing::ElementsAre("of a", "of b"));
+  EXPECT_EQ(store.set_if_absent("c", "of c"), "of c");
+}
+
 TEST_F(StoreServerTest, AWaitThatEndsLeavesTheConnectionUsable) {
   TcpStore store = connect();
   EXPECT_EQ(store.get("key", Clock::now()), std::nullopt);
