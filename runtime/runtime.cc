@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "farcall/agent/agents.h"
+#include "farcall/agent/io/descriptor_limit.h"
 #include "farcall/core/process.h"
 #include "farcall/cuda/cuda_backend.h"
 #include "farcall/jit/gpu/gpu_backend.h"
@@ -35,6 +36,7 @@ struct ProcessWorker {
 std::atomic<int64_t> generation_with_worker{-1};
 
 std::shared_ptr<detail::Agent> join(const std::string& name, const Options& options) {
+  detail::raise_descriptor_limit();
   return detail::join_group(detail::group_settings(name, options));
 }
 

@@ -13,7 +13,7 @@ import torch
 import farcall as rpc
 from farcall._errors import InvalidArgument
 from farcall.testing import Group
-from support import PRELOAD, echo, options_for, round_trip
+from support import PRELOAD, echo, options_for, output_of, round_trip
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -150,3 +150,13 @@ def test_idle_memory_is_given_up_for_a_message_that_needs_it(fresh_group):
                 round_trip(None)
 
     fresh_group.run(0, send_two_sizes)
+
+
+def test_joining_raises_the_soft_limit_on_descriptors(tmp_path):
+    source = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 1000))
+        join()
+        print(resource.getrlimit(resource.RLIMIT_NOFILE))
+    """
+    assert output_of(tmp_path, source) == "(1000, 1000)"
