@@ -4,6 +4,7 @@
 TRIALS = [
     "huge_tensor",
     "many_tensors",
+    "dying_peers",
     "cpp_group",
     "python_group",
     "flat_memory",

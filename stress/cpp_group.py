@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stress.groups import LINKS
-from stress.processes import on_two_cores, run_cpp_workers
+from stress.processes import (
+    cpp_workers,
+    next_lines,
+    on_two_cores,
+    outputs_at_exit,
+    parse_report,
+    tell_all,
+)
 from stress.trial import Figure, Settings, require
 
 # The program's own, the loop, the leader, the watchdog, and one for each handler or callback that
@@ -26,10 +33,13 @@ class Outcome:
 
 
 def all_to_all(size: int, link: str) -> Outcome:
-    with on_two_cores():
-        start = time.monotonic()
-        reports = run_cpp_workers(size, link, "all-to-all")
+    start = time.monotonic()
+    with on_two_cores(), cpp_workers(size, link, "all-to-all") as workers:
+        joined = next_lines(workers)
+        tell_all(workers, "go")
+        outputs = outputs_at_exit(workers)
         end = time.monotonic()
+    reports = [parse_report(first + rest) for first, rest in zip(joined, outputs, strict=True)]
 
     def each(name: str) -> list[float]:
         return [report[name] for report in reports]

@@ -12,7 +12,7 @@ import numpy as np
 import farcall as rpc
 from farcall.testing import Group
 from stress.groups import LINKS, options_for, status_bytes
-from stress.processes import run_cpp_workers
+from stress.processes import cpp_workers, outputs_at_exit, parse_report
 from stress.trial import Figure, Settings, require
 
 # Threads and their caches come and go, and idle blocks for tensors are kept for a few seconds.
@@ -32,6 +32,11 @@ def flat(name: str, growth: float, unit: str, allowed: float) -> Figure:
     return Figure(f"{name} by", growth, unit)
 
 
+def callers_report(link: str, role: str, calls: int) -> dict[str, float]:
+    with cpp_workers(2, link, role, str(calls)) as workers:
+        return parse_report(outputs_at_exit(workers)[0])
+
+
 def growth_of(report: dict[str, float], measure: str) -> float:
     """That of the worker which has grown more."""
     return max(
@@ -41,7 +46,7 @@ def growth_of(report: dict[str, float], measure: str) -> float:
 
 
 def cpp_calls(link: str, calls: int) -> Iterator[Figure]:
-    report = run_cpp_workers(2, link, "mixed", str(calls))[0]
+    report = callers_report(link, "mixed", calls)
     name = f"{link}, {calls:,} C++ calls:"
     yield flat(f"{name} the heap grows", growth_of(report, "heap"), "KiB", _MAX_HEAP_GROWTH_KIB)
     resident = growth_of(report, "resident")
@@ -49,7 +54,7 @@ def cpp_calls(link: str, calls: int) -> Iterator[Figure]:
 
 
 def outrun(link: str, calls: int) -> Iterator[Figure]:
-    report = run_cpp_workers(2, link, "outrun", str(calls))[0]
+    report = callers_report(link, "outrun", calls)
     lead = report["unhindered"] / report["held_back"]
     yield Figure(f"{link}: a caller outruns its callee", lead, "x", at_least=100)
     name = f"{link}, {calls:,} such calls: peak memory grows"
@@ -61,7 +66,8 @@ def last_of(value: Any) -> int:
 
 
 def put_off() -> Any:
-    _unanswered.append(future := rpc.Future())
+    future: rpc.Future[None] = rpc.Future()
+    _unanswered.append(future)
     return future
 
 

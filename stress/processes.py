@@ -48,6 +48,17 @@ def started(command: Sequence[str], size: int, *arguments: str) -> Iterator[list
         yield processes
 
 
+def next_lines(processes: list[Process]) -> list[str]:
+    lines = [process.stdout.readline() for process in processes if process.stdout]
+    require(all(lines), "a worker has ended early")
+    return lines
+
+
+def tell_all(processes: list[Process], line: str) -> None:
+    for process in processes:
+        print(line, file=process.stdin, flush=True)
+
+
 def outputs_at_exit(processes: list[Process]) -> list[str]:
     outputs = []
     for rank, process in enumerate(processes):
@@ -56,12 +67,12 @@ def outputs_at_exit(processes: list[Process]) -> list[str]:
     return outputs
 
 
-def run_cpp_workers(size: int, link: str, *role: str) -> list[dict[str, float]]:
-    """Returns what each has reported, by rank. See native/roles.h."""
-    command = [str(program("farcall-stress-worker"))]
-    with started(command, size, free_address(), link, *role) as processes:
-        outputs = outputs_at_exit(processes)
-    return [
-        {name: float(value) for name, value in map(str.split, output.splitlines())}
-        for output in outputs
-    ]
+def cpp_workers(
+    size: int, link: str, *role: str
+) -> contextlib.AbstractContextManager[list[Process]]:
+    """See native/roles.h."""
+    return started([str(program("farcall-stress-worker"))], size, free_address(), link, *role)
+
+
+def parse_report(text: str) -> dict[str, float]:
+    return {name: float(value) for name, value in map(str.split, text.splitlines())}

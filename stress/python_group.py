@@ -7,8 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stress.groups import LINKS
-from stress.processes import Process, free_address, on_two_cores, outputs_at_exit, started
-from stress.trial import Figure, Settings, require
+from stress.processes import (
+    Process,
+    free_address,
+    next_lines,
+    on_two_cores,
+    outputs_at_exit,
+    started,
+    tell_all,
+)
+from stress.trial import Figure, Settings
 
 _TORCH = "torch.distributed.rpc"
 
@@ -23,16 +31,13 @@ class Outcome:
 
 
 def when_all_have_answered(processes: list[Process]) -> float:
-    lines = [process.stdout.readline() for process in processes if process.stdout]
-    require(all(lines), "a worker has ended early")
-    return max(map(float, lines))
+    return max(map(float, next_lines(processes)))
 
 
 def time_round(processes: list[Process], library: str, link: str) -> float:
     order = f"{library} {link} {free_address()}"
     start = time.monotonic()
-    for process in processes:
-        print(order, file=process.stdin, flush=True)
+    tell_all(processes, order)
     return when_all_have_answered(processes) - start
 
 

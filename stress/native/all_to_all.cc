@@ -1,4 +1,5 @@
 #include <atomic>
+#include <cstdio>
 #include <filesystem>
 
 #include "roles.h"
@@ -32,6 +33,9 @@ void all_to_all(const farcall::Options& options) {
   });
   join(options);
   report_moment("joined");
+  // Or the calls of the first to join would slow down the last, and count as its joining.
+  std::fflush(stdout);
+  std::getchar();
 
   const farcall::Target greet = farcall::builtin("greet");
   std::vector<farcall::Future> replies;

@@ -7,7 +7,7 @@
 // What farcall-stress-worker can do. Each role joins a group, reports, and shuts down.
 namespace stress {
 
-// Each worker calls each other once.
+// Each worker calls each other once, when it has read a line.
 void all_to_all(const farcall::Options& options);
 
 // Rank 0 makes about that many calls to rank 1.

@@ -1,0 +1,218 @@
+// A real process dies or garbles its bytes at every step of a call, and costs only its own links.
+
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "farcall/agent/shm/segment.h"
+#include "farcall/runtime/runtime.h"
+#include "tests/faults/footprint.h"
+#include "tests/faults/outcome.h"
+#include "tests/faults/victim.h"
+#include "tests/rendezvous/surroundings.h"
+#include "tests/support/steering.h"
+
+namespace farcall::test {
+namespace {
+
+using detail::ShmSegment;
+using testing::AnyOf;
+
+// Elements of a tensor that goes in its frame, and of one that goes by a channel on any link.
+constexpr int64_t kSmall = 16;
+constexpr int64_t kLarge = 540'000;
+
+// `./dev stress` sets these, to try more places, and other ones.
+int setting(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  return text == nullptr ? otherwise : std::stoi(text);
+}
+const int kStride = setting("FARCALL_FAULT_STRIDE", 23);
+const int kSeed = setting("FARCALL_FAULT_SEED", 0);
+
+std::atomic<int> sound_echoes{0};
+std::atomic<int> all_echoes{0};
+
+const Target& echo() {
+  static const Target target = [] {
+    define_builtin("echo", [](const Tensor& tensor) {
+      if (current_call().caller().name != "victim") return tensor;
+      ++all_echoes;
+      sound_echoes += same_bytes(tensor, counting_tensor(tensor.numel())) ? 1 : 0;
+      return tensor;
+    });
+    return builtin("echo");
+  }();
+  return target;
+}
+
+// "survivor" and "third" are in this process, and outlive one victim after the other.
+class FaultsTest : public testing::Test {
+ protected:
+  void start(bool shared_memory) {
+    options_ = {.rank = 0,
+                .dynamic = true,
+                .init_method = "file://" + folder_.path() + "/store",
+                .rpc_timeout = std::chrono::seconds(20),  // Well before heartbeats could help.
+                .shared_memory = shared_memory,
+                .multi_lane = true};
+    survivor_ = start_worker("survivor", options_);
+    options_.rank = 1;
+    third_ = start_worker("third", options_);
+    expect_service(kLarge);
+    descriptors_ = count_descriptors();
+    segments_ = shared_segments();
+  }
+
+  void TearDown() override {
+    RecordProperty("faults", faults_);
+    survivor_->shutdown({.timeout = kPatience});  // Which a call that is still open would fail.
+  }
+
+  void expect_service(int64_t elements) {
+    const Future reply = third_->rpc_async("survivor", echo(), {counting_tensor(elements)});
+    EXPECT_EQ(outcome_of(reply, elements), News::kRightValue);
+  }
+
+  Future call_victim(int64_t elements) {
+    return survivor_->rpc_async("victim", echo(), {counting_tensor(elements)});
+  }
+
+  // Returns whether its fault had struck.
+  bool bury(Victim& victim, int64_t elements) {
+    expect_service(elements);
+    const bool struck = victim.kill();
+    EXPECT_TRUE(eventually([&] { return survivor_->members().size() == 2; }));
+    EXPECT_TRUE(eventually([&] { return count_descriptors() <= descriptors_; }));
+    EXPECT_TRUE(eventually([&] { return shared_segments() == segments_; }));
+    EXPECT_EQ(survivor_->pending_calls(), 0);
+    return struck;
+  }
+
+  // How the call has ended, unless it needed fewer places than the plan's.
+  std::optional<News> suffer(const FaultPlan& plan) {
+    SCOPED_TRACE(testing::Message() << "the victim " << (plan.calls ? "calls" : "is called")
+                                    << ", and is struck at " << plan.place);
+    sound_echoes = all_echoes = 0;
+    Victim victim(options_, plan);
+    const News outcome =
+        plan.calls ? victim.await_outcome() : outcome_of(call_victim(plan.elements), plan.elements);
+    const bool struck = bury(victim, plan.elements);
+    EXPECT_LE(all_echoes, 1);
+    if (!struck) {
+      EXPECT_EQ(outcome, News::kRightValue);
+      return std::nullopt;
+    }
+    ++faults_;
+    if (plan.fault == Fault::kFlip) {  // Values themselves have no checksum.
+      EXPECT_THAT(outcome, testing::Not(AnyOf(News::kTimeout, News::kNone)));
+      return outcome;
+    }
+    EXPECT_EQ(sound_echoes, all_echoes);
+    const bool dies_calling = plan.calls && plan.fault != Fault::kCut;
+    EXPECT_THAT(outcome, AnyOf(News::kRightValue, dies_calling ? News::kNone : News::kPeerLost));
+    return outcome;
+  }
+
+  void suffer_at_each_place(Fault fault, int64_t elements, int stride) {
+    for (const bool calls : {false, true}) {
+      const int faults_before = faults_;
+      for (int place = kSeed % stride; !HasFailure(); place += stride) {
+        if (!suffer({calls, elements, fault, place})) break;
+      }
+      EXPECT_GT(faults_, faults_before);
+    }
+  }
+
+  // Overwrites part of a link's memory while a call of that size is in it.
+  News scribble(uint64_t offset, const std::string& bytes, int64_t elements) {
+    SCOPED_TRACE(testing::Message() << bytes.size() << " bytes at " << offset);
+    Victim victim(options_, {});
+    EXPECT_EQ(outcome_of(call_victim(0), 0), News::kRightValue);
+    victim.pause();
+    const Future reply = call_victim(elements);
+    reply.wait_for(std::chrono::milliseconds(1));  // Which writes as much as fits.
+    for (const Mapping& segment : shared_segments()) {
+      if (!segments_.contains(segment)) segment.overwrite(offset, bytes);
+    }
+    victim.resume();
+    const News outcome = outcome_of(reply, elements);
+    bury(victim, elements);
+    ++faults_;
+    return outcome;
+  }
+
+  ScratchFolder folder_;
+  Options options_;
+  std::shared_ptr<Worker> survivor_;
+  std::shared_ptr<Worker> third_;
+  size_t descriptors_ = 0;
+  std::set<Mapping> segments_;
+  int faults_ = 0;
+};
+
+std::string fault_name(const testing::TestParamInfo<Fault>& info) {
+  return std::array{"Death", "Cut", "FlippedBit"}[info.index];
+}
+
+class SocketFaultsTest : public FaultsTest, public testing::WithParamInterface<Fault> {};
+INSTANTIATE_TEST_SUITE_P(Each, SocketFaultsTest,
+                         testing::Values(Fault::kDie, Fault::kCut, Fault::kFlip), fault_name);
+
+TEST_P(SocketFaultsTest, InTheHandshakeForSharedMemoryCostsOnlyThatLink) {
+  start(true);
+  suffer_at_each_place(GetParam(), kSmall, kStride);
+}
+
+TEST_P(SocketFaultsTest, InTheHandshakeOrAFrameOnTcpCostsOnlyThatLink) {
+  start(false);
+  suffer_at_each_place(GetParam(), kSmall, kStride);
+}
+
+TEST_P(SocketFaultsTest, OnALaneForLargeTensorsCostsOnlyThatLink) {
+  start(false);
+  suffer_at_each_place(GetParam(), kLarge, 5 * kStride);
+}
+
+TEST_F(FaultsTest, DeathInMidWriteToARingDeliversNothing) {
+  start(true);
+  for (const int64_t elements : {int64_t{20'000}, kLarge}) {
+    const int64_t pages = elements * int64_t{sizeof(int32_t)} / getpagesize();
+    for (int64_t page = 0; page < pages; page += std::max<int64_t>(1, pages * kStride / 100)) {
+      EXPECT_EQ(suffer({false, elements, Fault::kDieReading, page}), News::kPeerLost);
+      EXPECT_EQ(suffer({true, elements, Fault::kDieReading, page}), News::kNone);
+      EXPECT_EQ(all_echoes, 0);
+    }
+  }
+}
+
+// A position that its owner publishes anew before anybody has looked does no harm.
+TEST_F(FaultsTest, CorruptPositionOfARingCostsOnlyThatLink) {
+  constexpr size_t kWords = 10;  // Two doorbells, and two positions for each of four rings.
+  start(true);
+  int lost = 0;
+  for (size_t word = 0; word < kWords; ++word) {
+    const News outcome =
+        scribble(word * detail::kFalseSharingBytes, std::string(8, '\x77'), kLarge);
+    EXPECT_THAT(outcome, AnyOf(News::kRightValue, News::kPeerLost));
+    lost += outcome == News::kPeerLost ? 1 : 0;
+  }
+  EXPECT_GT(lost, 0);
+}
+
+TEST_F(FaultsTest, CorruptContentsOfARingCostOnlyThatLink) {
+  start(true);
+  const uint64_t chunks = segments_.begin()->bytes - 2 * ShmSegment::kChunkRingBytes;
+  const uint64_t frames = chunks - 2 * ShmSegment::kFrameRingBytes;
+  std::mt19937 random(kSeed);
+  std::string noise(ShmSegment::kFrameRingBytes, '\0');
+  for (char& byte : noise) byte = static_cast<char>(random());
+  for (const std::string& bytes : {noise, std::string(noise.size(), '\0')}) {
+    EXPECT_EQ(scribble(frames, bytes, kSmall), News::kPeerLost);
+    EXPECT_EQ(scribble(frames, bytes, kLarge), News::kPeerLost);
+    EXPECT_EQ(scribble(chunks, bytes, kLarge), News::kPeerLost);
+  }
+}
+
+}  // namespace
+}  // namespace farcall::test

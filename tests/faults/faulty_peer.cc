@@ -1,0 +1,49 @@
+// Joins a dynamic group as "victim", and suffers one fault. It ends when its input does.
+
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "farcall/runtime/runtime.h"
+#include "tests/faults/outcome.h"
+#include "tests/faults/tampering.h"
+
+namespace farcall::test {
+namespace {
+
+void suffer(const Options& options, const FaultPlan& plan) {
+  const auto as_sent = [plan](const Tensor& tensor) {
+    return plan.fault == Fault::kDieReading ? with_deadly_page(tensor, plan.place) : tensor;
+  };
+  define_builtin("echo", as_sent);
+  const std::shared_ptr<Worker> worker = start_worker("victim", options);
+  if (plan.fault != Fault::kDieReading) tamper_with_new_sockets(plan.fault, plan.place);
+  tell(News::kReady);
+  if (plan.calls) {
+    const Tensor sent = as_sent(counting_tensor(plan.elements));
+    tell(outcome_of(worker->rpc_async("survivor", builtin("echo"), {sent}), plan.elements));
+  }
+  while (std::getchar() != EOF) {
+  }
+}
+
+}  // namespace
+}  // namespace farcall::test
+
+// The arguments are the init method, whether to share memory, and the fields of a FaultPlan.
+int main(int argc, char** argv) try {
+  const std::vector<std::string> args(argv, argv + argc);
+  const auto number = [&](size_t index) { return std::stoll(args.at(index)); };
+  farcall::test::suffer(
+      {.rank = 2,
+       .dynamic = true,
+       .init_method = args.at(1),
+       .rpc_timeout = std::chrono::seconds(20),
+       .shared_memory = number(2) != 0,
+       .multi_lane = true},
+      {number(3) != 0, number(4), static_cast<farcall::test::Fault>(number(5)), number(6)});
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}

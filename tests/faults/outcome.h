@@ -1,0 +1,21 @@
+#pragma once
+
+#include "farcall/core/future.h"
+#include "tests/faults/fault.h"
+#include "tests/support/tensors.h"
+
+namespace farcall::test {
+
+// Of a call that is to return counting_tensor(elements).
+inline News outcome_of(const Future& reply, int64_t elements) {
+  if (const std::optional<Error> error = reply.error()) {
+    if (error->kind() == ErrorKind::kPeerLost) return News::kPeerLost;
+    return error->kind() == ErrorKind::kTimeout ? News::kTimeout : News::kOtherError;
+  }
+  const Value value = reply.value();
+  const bool right = value.kind() == Value::Kind::kTensor &&
+                     same_bytes(value.as_tensor(), counting_tensor(elements));
+  return right ? News::kRightValue : News::kWrongValue;
+}
+
+}  // namespace farcall::test
