@@ -15,6 +15,7 @@ namespace farcall::detail::jit {
 namespace {
 
 constexpr size_t kCountedStages = 3;
+constexpr size_t kMaxLinkedScripts = 1000;
 
 using Registry = std::map<std::string, std::shared_ptr<ScriptFunction>, std::less<>>;
 
@@ -24,17 +25,6 @@ std::mutex& registry_mutex() { return ForkSafeMutex<ScriptFunction>::get(); }
 Registry& registry() {
   static auto* const functions = new Registry;
   return *functions;
-}
-
-// With the scripts that it calls on workers defined too, all but itself.
-Program link(const ScriptSource& source) {
-  Program program = lower(source);
-  for (Program::Target& target : program.targets) {
-    if (!target.source) continue;
-    target.function = ScriptFunction::define(*target.source).get();
-    program.fetches |= target.function->fetches();
-  }
-  return program;
 }
 
 std::string content_hash(const Program& program) {
@@ -53,7 +43,7 @@ std::string content_hash(const Program& program) {
 
 class ScriptFunction::State final : public Accelerator {
  public:
-  explicit State(const ScriptSource& source) : program(link(source)) {}
+  explicit State(Program linked) : program(std::move(linked)) {}
 
   Advance advance(Frame& frame) override { return segments.advance(frame); }
 
@@ -77,11 +67,38 @@ ScriptFunction::ScriptFunction(std::unique_ptr<State> state) : state_(std::move(
 
 ScriptFunction::~ScriptFunction() = default;
 
+// Defines a script and those that it calls on workers, each once however many paths lead to it.
+class ScriptFunction::Linker {
+ public:
+  std::shared_ptr<ScriptFunction> define(const ScriptSource& source) {
+    Program program = lower(source);
+    for (Program::Target& target : program.targets) {
+      if (!target.source) continue;  // It is this one.
+      target.function = function_of(target.source);
+      program.fetches |= target.function->fetches();
+    }
+    const std::shared_ptr<ScriptFunction> function(
+        new ScriptFunction(std::make_unique<State>(std::move(program))));
+    const std::lock_guard lock(registry_mutex());
+    return registry().try_emplace(function->hash(), function).first->second;
+  }
+
+ private:
+  ScriptFunction* function_of(const std::shared_ptr<const ScriptSource>& source) {
+    ScriptFunction*& function = defined_[source];
+    if (defined_.size() >= kMaxLinkedScripts) {
+      throw Error(ErrorKind::kScript,
+                  "a script may lead to 1000 scripts by remote calls. Call some from outside it.");
+    }
+    if (function == nullptr) function = define(*source).get();
+    return function;
+  }
+
+  std::map<std::shared_ptr<const ScriptSource>, ScriptFunction*> defined_;
+};
+
 std::shared_ptr<ScriptFunction> ScriptFunction::define(const ScriptSource& source) {
-  const std::shared_ptr<ScriptFunction> function(
-      new ScriptFunction(std::make_unique<State>(source)));
-  const std::lock_guard lock(registry_mutex());
-  return registry().try_emplace(function->hash(), function).first->second;
+  return Linker().define(source);
 }
 
 std::shared_ptr<ScriptFunction> ScriptFunction::find(std::string_view hash) {

@@ -61,6 +61,7 @@ class ScriptFunction : public std::enable_shared_from_this<ScriptFunction> {
 
  private:
   class State;
+  class Linker;
   explicit ScriptFunction(std::unique_ptr<State> state);
 
   const std::unique_ptr<State> state_;

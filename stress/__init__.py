@@ -8,4 +8,5 @@ TRIALS = [
     "cpp_group",
     "python_group",
     "flat_memory",
+    "script_size",
 ]

@@ -8,6 +8,23 @@ namespace {
 
 constexpr size_t kMaxInstructions = 100'000;
 constexpr size_t kMaxFoldedItems = 1000;
+constexpr size_t kMaxConstantItems = 2'000'000;
+constexpr size_t kBytesPerItem = 16;  // Of a string.
+
+// Stops once it is past the limit, since `t = t, t` doubles the count and takes no memory.
+void count_items(const Value& value, size_t& count) {
+  if (++count > kMaxConstantItems) return;
+  if (value.kind() == Value::Kind::kString) {
+    count += value.as_string().size() / kBytesPerItem;
+  } else if (value.kind() == Value::Kind::kList || value.kind() == Value::Kind::kTuple) {
+    for (const Value& item : value.items()) count_items(item, count);
+  } else if (value.kind() == Value::Kind::kDict) {
+    for (const auto& [key, item] : value.as_dict()) {
+      count_items(key, count);
+      count_items(item, count);
+    }
+  }
+}
 
 }  // namespace
 
@@ -16,8 +33,20 @@ void Builder::fail(SourcePlace place, std::string_view message) const {
 }
 
 Input Builder::constant(Value value) {
+  count_items(value, constant_items_);
+  return add_constant(std::move(value));
+}
+
+Input Builder::add_constant(Value value) {
   program_.constants.push_back(std::move(value));
   return {static_cast<uint32_t>(program_.constants.size() - 1), true};
+}
+
+void Builder::check_constants(SourcePlace place) const {
+  if (constant_items_ <= kMaxConstantItems) return;
+  fail(place,
+       "the constants of a script may hold 2 million items, counted wherever they are used. Pass "
+       "large ones as arguments.");
 }
 
 const Value* Builder::value_if_constant(Input input) const {
@@ -27,8 +56,8 @@ const Value* Builder::value_if_constant(Input input) const {
 size_t Builder::emit(Instruction instruction) {
   if (program_.code.size() == kMaxInstructions) {
     fail(instruction.place,
-         "with the scripts that it calls written out, this one is too long. Use a loop, or split "
-         "it up.");
+         "with the scripts that it calls written out, this one is too long: over 100,000 "
+         "instructions. Use a loop, or split it up.");
   }
   just_computed_.reset();
   program_.code.push_back(std::move(instruction));
@@ -36,7 +65,7 @@ size_t Builder::emit(Instruction instruction) {
 }
 
 Input Builder::compute(Instruction instruction) {
-  if (std::optional<Value> value = fold(instruction)) return constant(std::move(*value));
+  if (std::optional<Value> value = fold(instruction)) return add_constant(std::move(*value));
   const Register result = new_register();
   instruction.outputs = {result};
   emit(std::move(instruction));
@@ -44,8 +73,9 @@ Input Builder::compute(Instruction instruction) {
   return {result};
 }
 
-std::optional<Value> Builder::fold(const Instruction& instruction) const {
-  if (!instruction.intrinsic->has(Intrinsic::kFolds) || !instruction.keywords.empty()) {
+std::optional<Value> Builder::fold(const Instruction& instruction) {
+  if (!instruction.intrinsic->has(Intrinsic::kFolds) || !instruction.keywords.empty() ||
+      folded_items_ > kMaxConstantItems) {
     return std::nullopt;
   }
   std::vector<CallArgument> arguments;
@@ -55,11 +85,11 @@ std::optional<Value> Builder::fold(const Instruction& instruction) const {
   }
   try {
     Value value = instruction.intrinsic->run({eager_backend(), instruction, arguments});
+    size_t items = 0;
+    count_items(value, items);
+    folded_items_ += items;
     // A list must be made anew each time, since its variable may change it.
-    if (value.kind() == Value::Kind::kList) return std::nullopt;
-    if (value.kind() == Value::Kind::kTuple && value.items().size() > kMaxFoldedItems) {
-      return std::nullopt;
-    }
+    if (value.kind() == Value::Kind::kList || items > kMaxFoldedItems + 1) return std::nullopt;
     return value;
   } catch (const Error&) {
     return std::nullopt;  // It is an error only if it is reached.
@@ -102,6 +132,7 @@ void Builder::jump_if(SourcePlace place, Input condition, bool wanted, Label lab
 }
 
 Program Builder::finish(const std::vector<Register>& parameters) && {
+  check_constants(program_.code.back().place);
   for (Instruction& each : program_.code) {
     if (each.jumps()) each.number = label_positions_[each.number];
   }

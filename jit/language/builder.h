@@ -29,6 +29,9 @@ class Builder {
   // use it again.
   void move(SourcePlace place, Register target, Input value);
 
+  // Throws if the constants so far have too many items, each counted wherever it is used.
+  void check_constants(SourcePlace place) const;
+
   Label new_label();
   void bind(Label label);
   void bind_loop_head(Label label);
@@ -39,12 +42,15 @@ class Builder {
   Program finish(const std::vector<Register>& parameters) &&;
 
  private:
-  std::optional<Value> fold(const Instruction& instruction) const;
+  Input add_constant(Value value);
+  std::optional<Value> fold(const Instruction& instruction);
 
   Program program_;
   std::vector<uint32_t> label_positions_;
   std::vector<Label> loop_heads_;
   std::optional<Register> just_computed_;
+  size_t constant_items_ = 0;
+  size_t folded_items_ = 0;  // Past the same limit, folding just stops.
 };
 
 }  // namespace farcall::detail::jit

@@ -1,6 +1,7 @@
 // Making and changing tuples, lists and dicts, and going through them.
 
 #include <array>
+#include <unordered_set>
 
 #include "farcall/jit/language/changes.h"
 
@@ -25,7 +26,15 @@ Value make_list(const Invocation& call) { return all_arguments(call); }
 
 Value make_dict(const Invocation& call) {
   Dict dict;
-  for (size_t i = 0; i + 1 < call.size(); i += 2) set_entry(dict, call[i], call[i + 1]);
+  std::unordered_set<std::string_view> keys;  // So that a new one needs no search.
+  for (size_t i = 0; i + 1 < call.size(); i += 2) {
+    if (call[i].kind() == Value::Kind::kString && keys.insert(call[i].as_string()).second) {
+      check_nesting(call[i + 1]);
+      dict.emplace_back(call[i], call[i + 1]);
+    } else {
+      set_entry(dict, call[i], call[i + 1]);
+    }
+  }
   return dict;
 }
 

@@ -7,6 +7,8 @@
 namespace farcall::detail::jit {
 namespace {
 
+constexpr size_t kWastedSegmentsToTolerate = 8;  // One after the other.
+
 void refuse_futures(const Value& value) {
   if (is_sequence(value)) std::ranges::for_each(value.items(), refuse_futures);
   if (value.kind() == Value::Kind::kDict) {
@@ -35,7 +37,8 @@ class Execution {
         continue;
       }
       if (is_at_loop_head(program_, frame_)) check(check_wanted);
-      --to_interpret_;
+      // A rest ends behind a jump, so that few new places get kernels of their own.
+      if (to_interpret_ > 1 || !is_resting_ || program_.code[frame_.place].jumps()) --to_interpret_;
       frame_.host = host_;
       if (std::optional<Future> awaited = step(program_, frame_, eager_backend())) return awaited;
     }
@@ -52,7 +55,12 @@ class Execution {
   void advance() {
     const Accelerator::Advance advance = accelerator_.advance(frame_);
     if (advance.stage) stage_ = std::min(*advance.stage, stage_.value_or(*advance.stage));
-    to_interpret_ = advance.to_interpret;
+    // Each segment costs as much as the frame is large, so many small ones would take quadratic
+    // time.
+    wasted_segments_ = advance.wasted > 0 ? wasted_segments_ + 1 : 0;
+    is_resting_ = wasted_segments_ > kWastedSegmentsToTolerate;
+    to_interpret_ = advance.to_interpret + (is_resting_ ? advance.wasted : 0);
+    if (is_resting_) stage_ = 0;
   }
 
   void check(const auto& check_wanted) {
@@ -70,6 +78,8 @@ class Execution {
   Host* const host_;
   Frame frame_;
   size_t to_interpret_ = 0;
+  size_t wasted_segments_ = 0;
+  bool is_resting_ = false;
   bool has_begun_ = false;
   std::optional<int> stage_;
   Deadline next_interrupt_check_;

@@ -13,6 +13,8 @@ class Accelerator {
   struct Advance {
     std::optional<int> stage;  // Of what it ran, or of what is now to be interpreted.
     size_t to_interpret = 0;   // Instructions, before it is asked again.
+    // If asking has cost more than it could gain: the instructions that take as long to interpret.
+    size_t wasted = 0;
   };
 
   virtual Advance advance(Frame& frame) = 0;

@@ -3,7 +3,8 @@
 #include "farcall/jit/language/program.h"
 
 // The passes over a finished program's control flow, in the order in which they run. Each takes
-// time in proportion to the instructions and to the values that are live between blocks.
+// time in proportion to the instructions and to the values that are live between blocks, and throws
+// kScript if those are too many.
 namespace farcall::detail::jit {
 
 // Instructions that run one after the other.

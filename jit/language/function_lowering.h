@@ -23,6 +23,8 @@ struct Compilation {
   std::map<const ScriptSource*, Function> functions;
   std::map<std::string, Register> attributes;  // Of `self`, which become parameters.
   int depth = 0;                               // Of the recursion over all their syntax.
+  size_t lowered_parts = 0;                    // Statements and expressions.
+  size_t inlined_bytes = 0;
 };
 
 // Emits the code of one function: the script itself, or one call of another. Its parts are in
@@ -69,7 +71,7 @@ class FunctionLowering {
     std::vector<std::string> keywords;  // None, or one for each input.
   };
 
-  // Bounds the recursion, which goes on through inlined calls.
+  // Bounds the recursion and its work, which go on through inlined calls.
   class Nesting {
    public:
     Nesting(FunctionLowering& lowering, Offset offset);

@@ -4,9 +4,12 @@
 #include <queue>
 
 #include "farcall/jit/language/flow.h"
+#include "farcall/jit/language/source_error.h"
 
 namespace farcall::detail::jit {
 namespace {
+
+constexpr size_t kMaxLiveValues = 10'000'000;  // Summed over all blocks.
 
 std::vector<BasicBlock> split(const std::vector<Instruction>& code) {
   std::vector<bool> begins(code.size() + 1);
@@ -61,12 +64,19 @@ void find_live_registers(const Program& program, std::vector<BasicBlock>& blocks
   }
   std::vector<Mentions> mentions = find_mentions(program, blocks);
   std::vector<size_t> last_written(blocks.size(), SIZE_MAX);
+  size_t live_values = 0;
   for (Register r = 0; r < mentions.size(); ++r) {
     for (const size_t b : mentions[r].writers) last_written[b] = r;
     for (std::vector<size_t>& work = mentions[r].readers; !work.empty();) {
       const size_t b = work.back();
       work.pop_back();
       if (!blocks[b].live.empty() && blocks[b].live.back() == r) continue;
+      if (++live_values > kMaxLiveValues) {
+        const SourcePlace place = program.code[blocks[b].begin].place;
+        throw source_error(*program.sources[place.source], place.offset,
+                           "too many variables are in use across too many branches. Keep them in "
+                           "a list, or split the script up.");
+      }
       blocks[b].live.push_back(r);
       for (const size_t before : predecessors[b]) {
         if (last_written[before] != r) work.push_back(before);

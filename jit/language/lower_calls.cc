@@ -137,8 +137,9 @@ Input FunctionLowering::call_script(const Expression& function, const Global& ca
   // One starred argument fills the parameters that would otherwise be missing.
   std::vector<Input> inputs;
   std::vector<Expression> spread;
+  const bool has_one_star = std::ranges::count_if(given, is_starred) == 1;
   for (const Expression& each : given) {
-    if (!is_starred(each) || std::ranges::count_if(given, is_starred) > 1) {
+    if (!is_starred(each) || !has_one_star) {
       inputs.push_back(value_of(each));
       spread.push_back({.keyword = each.keyword});
       continue;
@@ -149,7 +150,8 @@ Input FunctionLowering::call_script(const Expression& function, const Global& ca
     };
     const ptrdiff_t others = std::ranges::count(given, "", &Expression::keyword) - 1;
     Instruction unpacking{Opcode::kUnpack, place(each.offset), {value_of(each.parts[0])}};
-    for (ptrdiff_t i = others; i < std::ranges::count_if(signature.parameters, is_missing); ++i) {
+    const ptrdiff_t missing = std::ranges::count_if(signature.parameters, is_missing);
+    for (ptrdiff_t i = others; i < missing; ++i) {
       inputs.push_back({unpacking.outputs.emplace_back(builder_.new_register())});
       spread.emplace_back();
     }

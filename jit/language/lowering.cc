@@ -8,6 +8,10 @@ namespace {
 
 constexpr int kMaxDepth = 600;
 
+// What is folded away, or is never evaluated, costs time but no instruction.
+constexpr size_t kMaxLoweredParts = 1'000'000;
+constexpr size_t kMaxInlinedBytes = size_t{16} << 20;
+
 }  // namespace
 
 const Compilation::Function& Compilation::function(
@@ -23,6 +27,12 @@ const Compilation::Function& Compilation::function(
 FunctionLowering::Nesting::Nesting(FunctionLowering& lowering, Offset offset)
     : depth_(lowering.compilation_.depth) {
   if (++depth_ > kMaxDepth) lowering.fail(offset, "calls, blocks and brackets nest too deep here");
+  if (++lowering.compilation_.lowered_parts > kMaxLoweredParts) {
+    lowering.fail(offset,
+                  "with the scripts that it calls written out, this one is too long: over a "
+                  "million expressions. Use a loop, or split it up.");
+  }
+  lowering.builder_.check_constants(lowering.place(offset));
 }
 
 FunctionLowering::FunctionLowering(Compilation& compilation, const Compilation::Function& function,
@@ -58,6 +68,12 @@ std::vector<Register> FunctionLowering::lower_outermost() {
 }
 
 Input FunctionLowering::lower_inlined(SourcePlace call, const std::vector<Input>& arguments) {
+  compilation_.inlined_bytes += builder_.program().sources[function_.source]->text.size();
+  if (compilation_.inlined_bytes > kMaxInlinedBytes) {
+    builder_.fail(call,
+                  "with the scripts that it calls written out, this one is too long: over 16 MiB "
+                  "of text. Use a loop, or split it up.");
+  }
   declare_variables();
   for (size_t i = 0; i < arguments.size(); ++i) {
     builder_.move(call, variables_[function_.syntax.parameters[i].name].home, arguments[i]);

@@ -12,6 +12,7 @@ namespace {
 using Kind = StatementSyntax::Kind;
 
 constexpr int kMaxBlockDepth = 100;
+constexpr size_t kMaxParameters = 1000;
 
 class Parser {
  public:
@@ -61,6 +62,8 @@ class Parser {
       } else if (passing == Passing::kEitherWay && tokens_.accept("/")) {
         for (auto& parameter : all) parameter.passing = Passing::kByPosition;
       } else {
+        if (all.size() == kMaxParameters)
+          tokens_.fail(offset, "a script may have 1000 parameters. Pass a list or a dict.");
         all.push_back({tokens_.expect_name(), offset, passing});
         if (tokens_.accept(":")) skip_expression();
         if (tokens_.accept("=")) all.back().fallback = fallback_of(all.back().name);

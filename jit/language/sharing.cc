@@ -5,6 +5,7 @@
 
 #include "farcall/jit/language/flow.h"
 #include "farcall/jit/language/intrinsic.h"
+#include "farcall/jit/language/source_error.h"
 
 namespace farcall::detail::jit {
 namespace {
@@ -13,6 +14,9 @@ using Sharing = Intrinsic::Sharing;
 
 // The caller, or any holder that is not kept track of.
 constexpr Register kOutside = UINT32_MAX;
+
+constexpr size_t kMaxLinksHandled = 2'000'000;  // Summed over all blocks and instructions.
+constexpr size_t kCostOfANewLink = 4;           // Beside that of copying one.
 
 // The list in the first register may also be reached from the second. Both are live.
 using Link = std::pair<Register, Register>;
@@ -31,6 +35,7 @@ class Links {
     return grew;
   }
 
+  size_t size() const { return by_list_.size(); }
   std::vector<Register> holders_of(Register list) const { return partners(by_list_, list); }
   std::vector<Register> lists_in(Register holder) const { return partners(by_holder_, holder); }
 
@@ -63,7 +68,8 @@ bool changes(const Instruction& it) {
 
 class Analysis {
  public:
-  explicit Analysis(Program& program) : code_(program.code), matters_(program.register_count) {
+  explicit Analysis(Program& program)
+      : program_(program), code_(program.code), matters_(program.register_count) {
     for (const Instruction& it : code_) {
       if (changes(it)) matters_[it.inputs[0].index] = true;
     }
@@ -83,6 +89,7 @@ class Analysis {
       const BasicBlock& block = blocks[*work.begin()];
       Links links = at_beginning[*work.begin()];
       work.erase(work.begin());
+      count_work(code_[block.begin], links.size());
       const auto pass_on = [&](size_t to, Links rest, const std::vector<Register>& dead) {
         if (to == BasicBlock::kNone) return;
         for (const Register r : dead) rest.drop(r);
@@ -99,6 +106,13 @@ class Analysis {
   }
 
  private:
+  void count_work(const Instruction& it, size_t links) {
+    if ((links_handled_ += links) <= kMaxLinksHandled) return;
+    throw source_error(*program_.sources[it.place.source], it.place.offset,
+                       "too many lists that are changed have other names, across too many "
+                       "branches. Split the script up.");
+  }
+
   void add_sources_of_moves() {
     std::vector<std::vector<Register>> sources(matters_.size());
     for (const Instruction& it : code_) {
@@ -154,9 +168,10 @@ class Analysis {
     return holders;
   }
 
-  void follow(Instruction& it, Links& links) const {
+  void follow(Instruction& it, Links& links) {
     const std::vector<Register> lists = lists_passed_on(it, links);
     const std::vector<Register> holders = other_holders(it, links);
+    count_work(it, kCostOfANewLink * it.outputs.size() * (lists.size() + holders.size()));
     const bool keeps_links =
         changes(it) || (it.opcode == Opcode::kMove && !it.inputs[0].is_constant &&
                         it.inputs[0].index == it.outputs[0]);
@@ -168,7 +183,9 @@ class Analysis {
     }
   }
 
+  const Program& program_;
   std::vector<Instruction>& code_;
+  size_t links_handled_ = 0;
   std::vector<bool> matters_;  // Whether a list in that register may be changed later.
 };
 

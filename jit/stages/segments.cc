@@ -20,6 +20,17 @@ constexpr size_t kToTheEnd = SIZE_MAX;
 constexpr int64_t kElementsWorthAPlan = 1 << 18;
 constexpr int kMissesToSkip = 15;
 
+// As Advance::wasted. A segment carries all of the frame along, even what it does not touch.
+size_t waste_of(const Plan& plan, const Snapshot& snapshot) {
+  constexpr size_t kUsualWords = 512;
+  constexpr size_t kWordsPerInstruction = 16;  // Which take about as long.
+  constexpr size_t kElementsPerWord = 64;
+  const size_t words = snapshot.key.size();
+  const size_t worth = kUsualWords + plan.segment().instructions * kWordsPerInstruction +
+                       static_cast<size_t>(plan.elements()) / kElementsPerWord;
+  return words > worth ? words / 4 : 0;
+}
+
 }  // namespace
 
 class Segments::State {
@@ -68,6 +79,7 @@ Accelerator::Advance Segments::advance(Frame& frame) {
 
   state_->planner.note_call(*plan);
   const Segment& segment = plan->segment();
+  const size_t wasted = waste_of(*plan, snapshot);
   const size_t after = segment.ends_for_data ? 1 : 0;
   if (const Variant* variant = plan->variant()) {
     variant->note_call(plan->elements());
@@ -76,10 +88,11 @@ Accelerator::Advance Segments::advance(Frame& frame) {
             executable ? plan->run(*executable, snapshot.leaves, numbers) : std::nullopt) {
       frame.place = segment.outcome.place;
       frame.registers = *std::move(registers);
-      return {stage, after};
+      return {stage, after, wasted};
     }
   }
-  return {plan->has_kernels() ? std::optional(0) : std::nullopt, segment.instructions + after};
+  return {plan->has_kernels() ? std::optional(0) : std::nullopt, segment.instructions + after,
+          wasted};
 }
 
 void Segments::count(ScriptStats& stats) const {

@@ -15,6 +15,8 @@ constexpr int64_t kHot = int64_t{1} << 29;
 constexpr int64_t kHeatOfACall = 1 << 11;
 constexpr int64_t kMaxHeatOfACall = kHot / 8;
 
+constexpr size_t kManyCopiesOfAKernel = 16;
+
 std::mutex& variants_mutex() { return ForkSafeMutex<Variants>::get(); }
 
 std::optional<size_t> find_kernel(const Variant& variant, const Kernel& kernel) {
@@ -62,7 +64,8 @@ std::vector<const Variant*> Variants::all() const {
 }
 
 size_t Variants::count_at(uint32_t place) const {
-  return std::ranges::count(all(), place, &Variant::place);
+  const std::lock_guard lock(variants_mutex());
+  return std::ranges::count(variants_, place, &Variant::place);
 }
 
 Variants::Match Variants::find(const Fusion& fusion, Device device) const {
@@ -75,8 +78,15 @@ Variants::Match Variants::find(const Fusion& fusion, Device device) const {
 }
 
 bool Variants::has_room(uint32_t place) {
-  if (count_at(place) < kMaxVariants) return true;
-  if (!has_warned_.exchange(true)) {
+  const bool is_full = all().size() >= kMaxVariantsInAll;
+  if (!is_full && count_at(place) < kMaxVariants) return true;
+  if (has_warned_.exchange(true)) return false;
+  if (is_full) {
+    log_warning(
+        fmt::format("script '{}' has {} variants in all its parts, and interprets what they do "
+                    "not serve. Use loops, or split it up.",
+                    name_, kMaxVariantsInAll));
+  } else {
     log_warning(
         fmt::format("script '{}' has been compiled {} times, and interprets any other kinds of "
                     "argument. Pass it fewer combinations of dtypes, ranks and layouts, or "
@@ -88,11 +98,16 @@ bool Variants::has_room(uint32_t place) {
 
 void Variants::open_what_has_changed(const Fusion& fusion, uint32_t place,
                                      std::vector<Fixed>& fixed) const {
-  for (const Variant* variant : all()) {
-    for (size_t kernel = 0; kernel < fixed.size() && variant->place == place; ++kernel) {
-      if (const auto index = find_kernel(*variant, fusion.kernels[kernel])) {
-        keep_common(fixed[kernel], variant->fixed[*index]);
-      }
+  const std::vector<const Variant*> variants = all();
+  for (size_t kernel = 0; kernel < fixed.size(); ++kernel) {
+    std::vector<std::pair<uint32_t, const Fixed*>> earlier;
+    for (const Variant* variant : variants) {
+      if (const auto index = find_kernel(*variant, fusion.kernels[kernel]))
+        earlier.emplace_back(variant->place, &variant->fixed[*index]);
+    }
+    for (const auto& [its_place, its_fixed] : earlier) {
+      if (its_place == place || earlier.size() >= kManyCopiesOfAKernel)
+        keep_common(fixed[kernel], *its_fixed);
     }
   }
 }

@@ -9,6 +9,7 @@
 namespace farcall::detail::jit {
 
 inline constexpr size_t kMaxVariants = 8;  // That begin at one place in a script.
+inline constexpr size_t kMaxVariantsInAll = 256;
 
 // Kernels that are compiled together. It serves every fusion that needs only these, and agrees with
 // what they have built in. Usable from any thread.
@@ -46,6 +47,7 @@ class Variants {
   bool has_room(uint32_t place);
 
   // Opens each parameter that an earlier variant at that place has open, or has another value for.
+  // If many places have one kernel, as where only a literal differs, they all count.
   void open_what_has_changed(const Fusion& fusion, uint32_t place, std::vector<Fixed>& fixed) const;
 
   // Unless another thread has just added one that serves, or has taken the last room.

@@ -33,7 +33,12 @@ def script(fn: Callable[..., Any] | None = None, *, dynamic: bool | None = None)
         return functools.partial(script, dynamic=dynamic)
     if not isinstance(fn, FunctionType) or fn.__name__ == "<lambda>":
         raise ScriptError(f"a script must be a function written with `def`, but got {fn!r}")
-    source, twin, names_itself = capture(fn, dynamic)
+    try:
+        source, twin, names_itself = capture(fn, dynamic)
+    except RecursionError:
+        raise ScriptError(
+            f"an expression in '{fn.__name__}' is too deep. Assign parts of it to names."
+        ) from None
     made = ScriptMethod(source, twin) if is_method(fn) else Script(source, twin)
     if isinstance(made, Script) and names_itself:
         bind_own_name(twin, made._unnamed)

@@ -11,6 +11,7 @@ from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from farcall import _core
+from farcall._errors import ScriptError
 from farcall._script_text import find_text
 from farcall._simplify import simplify
 from farcall._targets import Builtin, Operator
@@ -22,6 +23,7 @@ _BUILTIN_PREFIX = "builtin:"
 _HOMES = ("torch", "torch.nn.functional", "torch.special", "torch.linalg", "math", "builtins")
 _LIBRARIES = ("torch", "math", "numpy", "farcall")
 _MAX_DEPTH = 32
+_MAX_ITEMS = 2_000_000  # As jit::Builder allows.
 _NO_CONSTANT = object()
 
 _Members = dict[str, "_Members"]
@@ -70,7 +72,7 @@ def capture(function: FunctionType, dynamic: bool | None) -> tuple[Source, Funct
     twin.__qualname__ = function.__qualname__
     twin.__defaults__, twin.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     for name, parameter in inspect.signature(twin).parameters.items():
-        if (default := _constant(parameter.default)) is not _NO_CONSTANT:
+        if (default := _Constant(name).of(parameter.default)) is not _NO_CONSTANT:
             source.defaults[name] = default
     return source, twin, code.co_name in outer and code.co_name not in frozen
 
@@ -113,7 +115,7 @@ def _capture(source: Source, spelling: str, thing: Any, members: _Members) -> An
     if isinstance(thing, _core.Script):
         source.scripts[spelling] = unnamed = thing._unnamed  # type: ignore[attr-defined]
         return unnamed
-    constant = _constant(thing)
+    constant = _Constant(spelling).of(thing)
     if constant is _NO_CONSTANT:
         source.names[spelling] = _full_name(thing)
     else:
@@ -133,20 +135,45 @@ def _capture(source: Source, spelling: str, thing: Any, members: _Members) -> An
     return thing if is_library or not frozen else SimpleNamespace(**frozen)
 
 
-def _constant(thing: Any, depth: int = 0) -> Any:
-    if depth > _MAX_DEPTH or hasattr(type(thing), "__dlpack__"):  # Tensors are arguments.
-        return _NO_CONSTANT
-    plain: Any = thing if type(thing) is bool else simplify(thing)
-    if type(plain) is int and not -(2**63) <= plain < 2**63:
-        return _NO_CONSTANT
-    if plain is None or type(plain) in (bool, int, float, str):
-        return plain
-    if type(plain) not in (tuple, list, dict):
-        return _NO_CONSTANT
-    items = [
-        _constant(item, depth + 1) for item in (plain.items() if type(plain) is dict else plain)
-    ]
-    return _NO_CONSTANT if any(item is _NO_CONSTANT for item in items) else type(plain)(items)
+class _Constant:
+    """Converts one global or default, and counts its items: `t = t, t` doubles those."""
+
+    def __init__(self, spelling: str) -> None:
+        self._spelling = spelling
+        self._items = 0
+        self._seen: dict[int, tuple[Any, Any, int]] = {}  # A container, its result and its items.
+
+    def of(self, thing: Any, depth: int = 0) -> Any:
+        if depth > _MAX_DEPTH or hasattr(type(thing), "__dlpack__"):  # Tensors are arguments.
+            return _NO_CONSTANT
+        if seen := self._seen.get(id(thing)):
+            self._count(seen[2])
+            return seen[1]
+        plain: Any = thing if type(thing) is bool else simplify(thing)
+        if type(plain) is int and not -(2**63) <= plain < 2**63:
+            return _NO_CONSTANT
+        if plain is None or type(plain) in (bool, int, float, str):
+            return plain
+        if type(plain) not in (tuple, list, dict):
+            return _NO_CONSTANT
+        before = self._items
+        self._count(len(plain))
+        items = []
+        for item in plain.items() if type(plain) is dict else plain:
+            items.append(self.of(item, depth + 1))
+            if items[-1] is _NO_CONSTANT:
+                return _NO_CONSTANT
+        result = type(plain)(items)
+        self._seen[id(thing)] = thing, result, self._items - before
+        return result
+
+    def _count(self, items: int) -> None:
+        self._items += items
+        if self._items > _MAX_ITEMS:
+            raise ScriptError(
+                f"the constants of a script may hold 2 million items, and '{self._spelling}' has"
+                " more. Pass it as an argument."
+            )
 
 
 def _full_name(thing: Any) -> str:

@@ -14,6 +14,7 @@ from types import CodeType, FunctionType
 from farcall._errors import ScriptError
 
 _MAX_HISTORY_LINES = 1000
+_MAX_TEXT = 1 << 20  # The lexer's limit, checked early since Python is slow to parse so much.
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -26,9 +27,8 @@ def find_text(function: FunctionType) -> tuple[str, _Definition]:
     rest = linecache.getlines(code.co_filename, function.__globals__)[code.co_firstlineno - 1 :]
     typed = (_find_in(program, code) for program in _typed_programs())
     with contextlib.suppress(SyntaxError, tokenize.TokenError, StopIteration):
-        text = _with_normal_names(
-            "".join(inspect.getblock(rest) if rest else next(filter(None, typed)))
-        )
+        lines = _block_of(rest, code) if rest else next(filter(None, typed))
+        text = _with_normal_names("".join(lines))
         definition = parse_definition(text)
         if definition.name == code.co_name:
             return text, definition
@@ -42,6 +42,17 @@ def parse_definition(text: str) -> _Definition:
     # The `if` lets an indented definition parse as it is.
     tree = ast.parse(f"if True:\n{text}" if text[:1].isspace() else text)
     return next(n for n in ast.walk(tree) if isinstance(n, _Definition))
+
+
+def _block_of(lines: list[str], code: CodeType) -> list[str]:
+    """The block that `lines` begin with. One that is far too long is refused unread."""
+    last = max((line for _, _, line in code.co_lines() if line), default=code.co_firstlineno)
+    if sum(map(len, lines[: last - code.co_firstlineno + 1])) > _MAX_TEXT:
+        raise ScriptError(
+            f"{code.co_filename}:{code.co_firstlineno}: a script may have 1 MiB of text."
+            " Split it up."
+        )
+    return inspect.getblock(lines)
 
 
 def _typed_programs() -> Iterator[str]:

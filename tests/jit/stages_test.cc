@@ -1,5 +1,7 @@
 // How a script function moves from the interpreter to a kernel.
 
+#include <fmt/core.h>
+
 #include <atomic>
 #include <latch>
 #include <thread>
@@ -320,6 +322,50 @@ TEST_F(Stages, PastEightVariantsItWarnsOnceAndInterprets) {
   std::vector<SteeredCompiler::Job> jobs(8);
   for (auto& job : jobs) job = compiler.take();
   EXPECT_EQ(add->stats().compile_jobs, 8);
+}
+
+std::string numbered_lines(int count, const std::string& pattern) {
+  std::string lines;
+  for (int i = 0; i < count; ++i) lines += fmt::format(fmt::runtime(pattern), i);
+  return lines;
+}
+
+TEST_F(Stages, ManyPlacesThatDifferOnlyInALiteralShareAKernel) {
+  f = fresh_script("(x):\n" + numbered_lines(100, " if x.sum() > 0: x = x + {}\n") + " return x");
+  EXPECT_THAT(elements(f->run({tensor_of({1, 2})}, {})), ElementsAre(4951, 4952));
+  EXPECT_LT(f->stats().variants, 20);
+}
+
+TEST_F(Stages, PastItsLastVariantAScriptWarnsOnceAndInterprets) {
+  // Each place has another sequence of operators.
+  std::string body;
+  for (int place = 0; place < 300; ++place) {
+    body += " if x.sum() > 0: x = x";
+    for (int bit = 0; bit < 9; ++bit) body += (place >> bit & 1) != 0 ? ".abs()" : ".relu()";
+    body += "\n";
+  }
+  f = fresh_script("(x):\n" + body + " return x");
+  testing::internal::CaptureStderr();
+  EXPECT_THAT(elements(f->run({tensor_of({1, 2})}, {})), ElementsAre(1, 2));
+  EXPECT_EQ(occurrences(testing::internal::GetCapturedStderr(), "256 variants in all"), 1);
+  EXPECT_EQ(f->stats().variants, 256);
+  for (int job = 0; job < 256; ++job) compiler.take();
+}
+
+TEST_F(Stages, AScriptThatManyRemoteCallsLeadToIsDefinedOnce) {
+  auto before = std::make_shared<const ScriptSource>(ScriptSource{"def g(x): return x"});
+  auto last = before;
+  const auto add_level = [&] {
+    before = std::exchange(
+        last, std::make_shared<const ScriptSource>(ScriptSource{
+                  .text = "def g(x): return rpc.rpc_sync('w', a, (x,)), rpc.rpc_sync('w', b, (x,))",
+                  .scripts = {{"a", before}, {"b", last}}}));
+  };
+  for (int level = 0; level < 100; ++level) add_level();
+  EXPECT_NE(ScriptFunction::define(*last), ScriptFunction::define(*before));
+  for (int level = 100; level < 1100; ++level) add_level();
+  EXPECT_THAT([&] { ScriptFunction::define(*last); },
+              throws_error(ErrorKind::kScript, "1000 scripts"));
 }
 
 TEST_F(Stages, AFunctionWithoutTensorWorkAsksForNothing) {

@@ -151,6 +151,12 @@ TEST(ScriptErrors, HugeScriptsAreRefusedBeforeTheyExhaustTheStack) {
   EXPECT_THAT([&] { lower(chain_of(900, "(x): return g(x)")); }, is_script_error("too deep"));
 }
 
+TEST(ScriptErrors, WhatIsTooLargeToFoldIsLeftForTheCall) {
+  const Program program =
+      lower(source_of("(x):\n" + repeated(" x = ((0,) * 1000,) * 1000\n", 2000)));
+  EXPECT_GT(program.code.size(), 2000);
+}
+
 RC_GTEST_PROP(ScriptErrors, DamagedTextGivesAFunctionOrAScriptError, ()) {
   const std::string intact =
       "@rpc.script\ndef f(x: Tensor, /, k=2.5e0, *, n=0x1) -> 'T':\n  '''doc'''\n"
