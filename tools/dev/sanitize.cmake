@@ -4,7 +4,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O1 -gline-tables-only -fno-omit-frame-pointer -D_G
 if(FARCALL_SANITIZE STREQUAL address)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 elseif(FARCALL_SANITIZE STREQUAL thread)
-  set(sanitizers -fsanitize=thread)
+  set(sanitizers -fsanitize=thread -Wno-deprecated-declarations)
 else()
   message(FATAL_ERROR "FARCALL_SANITIZE is '${FARCALL_SANITIZE}'. It must be address or thread.")
 endif()
