@@ -55,8 +55,10 @@ void Hub::on_end(LineId line, Fate fate) {
   applicants_.remove_if([&](const Applicant& each) { return each.line == line; });
   const auto known = serial_by_line_.find(line);
   if (known == serial_by_line_.end() || state_ == State::kOver) return;
+  if (fate != Fate::kEstranged) return ledger_.bury(known->second, fate);
   // If only some have given up on a hub that was frozen, carrying on would split the group.
-  fate == Fate::kEstranged ? ledger_.bury_all_others(fate) : ledger_.bury(known->second, fate);
+  ledger_.bury_all_others(fate);
+  for (const Applicant& each : std::exchange(applicants_, {})) lines_.hang_up(each.line);
 }
 
 void Hub::on_joined() {

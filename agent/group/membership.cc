@@ -57,6 +57,7 @@ void Membership::leave() {
 }
 
 void Membership::on_note(LineId line, int dialler, const Note& note) {
+  if (is_outcast_) return lines_.hang_up(line);  // So that a newcomer looks for the others.
   if (note.kind == Kind::kInquiry && state_ != State::kOutside) return answer_inquiry(line);
   if (state_ == State::kOver) return;
   if (line == hub_line_) return on_note_from_hub(note);
@@ -93,6 +94,7 @@ void Membership::fail_to_enter(const Error& error) {
 }
 
 void Membership::on_gone(int serial, Fate fate) {
+  if (fate == Fate::kEstranged && ledger_.table().live.size() == 1) is_outcast_ = true;
   household_.on_gone(serial, fate);
   if (hub_) hub_->on_gone(serial);
   lines_.hang_up_on(serial);

@@ -69,6 +69,7 @@ class Membership final : public Lines::Listener {
   Ledger ledger_;
   State state_ = State::kOutside;
   bool is_fixed_ = false;
+  bool is_outcast_ = false;  // Alone, and told that the group goes on without it.
   std::vector<Early> early_;
   std::map<int, LineId> probes_;  // By serial.
   std::optional<Hub> hub_;

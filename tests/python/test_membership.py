@@ -164,6 +164,18 @@ def test_a_hub_that_only_some_have_given_up_on_steps_down_and_the_rest_stay_toge
         assert group.run(2, rpc.rpc_sync, "b", os.getpid) == group.pid(1)
 
 
+def test_a_newcomer_that_waited_at_a_frozen_hub_joins_those_who_gave_it_up():
+    with Group(4, init=False) as group:
+        for rank, name in enumerate("abc"):
+            group.run(rank, join, name, rank, group.init_method, 2)
+        group.pause(0)
+        joining = group.submit(3, join, "d", 3, group.init_method)
+        group.run(1, await_names, "b", "c")
+        group.resume(0)
+        joining.result()
+        assert group.run(3, names) == ["b", "c", "d"]
+
+
 def test_the_name_of_a_frozen_member_is_free_once_that_is_lost():
     with Group(3, init=False) as group:
         for rank, name in enumerate("ab"):
