@@ -9,4 +9,6 @@ TRIALS = [
     "python_group",
     "flat_memory",
     "script_size",
+    "lost_peer",
+    "chaos",
 ]
