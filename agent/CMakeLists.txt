@@ -12,5 +12,6 @@ farcall_add_part(agent
     net/dial.cc net/doorman.cc net/exchange.cc net/group_network.cc net/handshake.cc
     net/local_socket.cc
     shm/adaptive_copy.cc shm/segment.cc
+    status/desk.cc status/inquiry.cc
   USES farcall_core farcall::fmt farcall::uv farcall::nop farcall::private_tensorpipe)
 add_subdirectory(rendezvous)

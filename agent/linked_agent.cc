@@ -60,11 +60,14 @@ void LinkedAgent::post_after(Duration delay, Task task) {
 Future LinkedAgent::call_under_lock(int peer, Message request, const CallSettings& settings) {
   std::unique_lock lock(mutex_);
   if (closed_) return Future::failed(closed_error());
-  if (const std::optional<Error> gone = directory().why_gone(peer)) return Future::failed(*gone);
+  const auto refuse = [&](const Error& error) {
+    if (!settings.housekeeping) context_->count_refused_call();
+    return Future::failed(error);
+  };
+  if (const std::optional<Error> gone = directory().why_gone(peer)) return refuse(*gone);
   if (departing_.contains(peer) && !settings.housekeeping) {
-    return Future::failed(
-        {ErrorKind::kPeerLost, fmt::format("worker '{}' is lost: it is shutting down.",
-                                           directory().with_serial(peer).name)});
+    return refuse({ErrorKind::kPeerLost, fmt::format("worker '{}' is lost: it is shutting down.",
+                                                     directory().with_serial(peer).name)});
   }
   const bool is_new = !calling_links_.contains(peer);
   if (is_new) {
@@ -114,9 +117,9 @@ bool LinkedAgent::is_clear_of(const std::vector<int>& gone) {
 }
 
 std::optional<uint64_t> LinkedAgent::calls_if_quiet() const {
-  const uint64_t ended =
-      context_->calls_ended;  // First, so that a call cannot slip between the two.
-  return context_->calls_begun == ended ? std::optional(ended) : std::nullopt;
+  const uint64_t ended = context_->calls_ended;  // First, so that no call can slip in between.
+  const uint64_t begun = context_->calls_made + context_->calls_served;
+  return begun == ended ? std::optional(ended) : std::nullopt;
 }
 
 size_t LinkedAgent::pending_calls() const {
@@ -129,6 +132,29 @@ Traffic LinkedAgent::traffic() const {
   Traffic traffic;
   std::copy(context_->sent_bytes.begin(), context_->sent_bytes.end(), traffic.bytes.begin());
   return traffic;
+}
+
+CallCounts LinkedAgent::call_counts() const {
+  const uint64_t refused = context_->calls_refused;
+  return {context_->calls_made + refused, context_->calls_served, context_->calls_failed + refused};
+}
+
+Activity LinkedAgent::activity() const {
+  Activity activity{.queued_callbacks = context_->callbacks->queued()};
+  for (const auto& link : all_links()) {
+    if (!link->is_closed()) activity.links.push_back(link->activity());
+  }
+  std::ranges::sort(activity.links, {}, [](const LinkActivity& link) {
+    return std::pair(link.peer.id, !link.is_calling);
+  });
+  return activity;
+}
+
+void LinkedAgent::publish_status(std::function<Dict()> describe) {
+  if (!settings_.group) return;
+  context_->loop->post([this, describe = std::move(describe)] {
+    status_desk_.emplace(*context_->loop, settings_.group->network(), describe);
+  });
 }
 
 std::vector<int> LinkedAgent::callers() const {
@@ -169,6 +195,7 @@ void LinkedAgent::close() {
   if (settings_.group) settings_.group->leave();
   context_->reactor->stop();
   context_->loop->stop();
+  status_desk_.reset();
   network_->close();
   if (settings_.group) settings_.group->close();
   const Deadline deadline = Clock::now() + (ThreadDuty::any() ? Duration() : kHandlerGraceTime);

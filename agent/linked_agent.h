@@ -6,6 +6,7 @@
 #include "farcall/agent/link/calling_link.h"
 #include "farcall/agent/link/serving_link.h"
 #include "farcall/agent/net/network.h"
+#include "farcall/agent/status/desk.h"
 
 namespace farcall::detail {
 
@@ -34,6 +35,9 @@ class LinkedAgent final : public Agent, public std::enable_shared_from_this<Link
   std::optional<uint64_t> calls_if_quiet() const override;
   size_t pending_calls() const override;
   Traffic traffic() const override;
+  CallCounts call_counts() const override;
+  Activity activity() const override;
+  void publish_status(std::function<Dict()> describe) override;
   std::vector<int> callers() const override;
   std::vector<Future> unanswered_calls() const override;
   std::vector<Future> stop_calling(int peer) override;
@@ -55,6 +59,8 @@ class LinkedAgent final : public Agent, public std::enable_shared_from_this<Link
   const std::shared_ptr<LinkContext> context_;
   const std::shared_ptr<Network> network_;
   const Settings settings_;
+
+  std::optional<StatusDesk> status_desk_;  // For the loop.
 
   // In a group of fixed size, so that a call takes no lock here. Such a group keeps its links.
   std::vector<std::atomic<CallingLink*>> link_by_rank_;

@@ -76,6 +76,11 @@ void Executor::stop(Deadline deadline) {
   thread_ended_.wait_until(lock, deadline, [&] { return threads_ == 0; });
 }
 
+size_t Executor::queued() {
+  const std::lock_guard lock(mutex_);
+  return queue_.size();
+}
+
 // By value, so that what the task holds is dropped here, with no lock held.
 void Executor::run_counted(Task task) {
   const RunningTask running(*this);

@@ -32,6 +32,9 @@ class Executor : public std::enable_shared_from_this<Executor> {
   // posted later still run.
   void stop(Deadline deadline);
 
+  // Tasks that wait for their turn.
+  size_t queued();
+
  private:
   class RunningTask;
 

@@ -23,9 +23,10 @@ class ToolkitLibrary {
   // Loads `file` from this library's folder, if it is there.
   void load_neighbour(const std::string& file) const;
 
+  std::string path() const;
+
  private:
   void* find(const char* symbol) const;
-  std::string path() const;
 
   void* handle_;
 };

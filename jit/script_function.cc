@@ -15,7 +15,6 @@ namespace farcall::detail::jit {
 namespace {
 
 constexpr size_t kCountedStages = 3;
-constexpr size_t kMaxLinkedScripts = 1000;
 
 using Registry = std::map<std::string, std::shared_ptr<ScriptFunction>, std::less<>>;
 
@@ -86,10 +85,6 @@ class ScriptFunction::Linker {
  private:
   ScriptFunction* function_of(const std::shared_ptr<const ScriptSource>& source) {
     ScriptFunction*& function = defined_[source];
-    if (defined_.size() >= kMaxLinkedScripts) {
-      throw Error(ErrorKind::kScript,
-                  "a script may lead to 1000 scripts by remote calls. Call some from outside it.");
-    }
     if (function == nullptr) function = define(*source).get();
     return function;
   }
@@ -98,6 +93,7 @@ class ScriptFunction::Linker {
 };
 
 std::shared_ptr<ScriptFunction> ScriptFunction::define(const ScriptSource& source) {
+  check_script_count(source);
   return Linker().define(source);
 }
 
@@ -105,6 +101,14 @@ std::shared_ptr<ScriptFunction> ScriptFunction::find(std::string_view hash) {
   const std::lock_guard lock(registry_mutex());
   const auto found = registry().find(hash);
   return found != registry().end() ? found->second : nullptr;
+}
+
+std::vector<std::shared_ptr<ScriptFunction>> ScriptFunction::all() {
+  std::vector<std::shared_ptr<ScriptFunction>> functions;
+  const std::lock_guard lock(registry_mutex());
+  functions.reserve(registry().size());
+  for (const auto& [hash, function] : registry()) functions.push_back(function);
+  return functions;
 }
 
 const std::string& ScriptFunction::hash() const { return state_->hash; }

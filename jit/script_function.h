@@ -32,6 +32,9 @@ class ScriptFunction : public std::enable_shared_from_this<ScriptFunction> {
   // Null if this process has defined no function with that hash.
   static std::shared_ptr<ScriptFunction> find(std::string_view hash);
 
+  // Every function that this process has defined.
+  static std::vector<std::shared_ptr<ScriptFunction>> all();
+
   ~ScriptFunction();
 
   // Hexadecimal, and the same in every process. It covers the name, the parameters and what is

@@ -1,7 +1,7 @@
 farcall_add_part(rpc
   SOURCES
-    builtin.cc call.cc compile_queue.cc compile_service.cc departure.cc directory.cc gatherings.cc
-    group_shutdown.cc loans.cc member_watch.cc message.cc owned_value.cc owned_values.cc profile_service.cc
-    request_callback.cc rref.cc rref_handle.cc script.cc
-    script_host.cc services.cc stream_order.cc worker.cc worker_state.cc
+    builtin.cc call.cc call_label.cc compile_queue.cc compile_service.cc departure.cc directory.cc
+    gatherings.cc group_shutdown.cc loans.cc member_watch.cc message.cc metrics.cc owned_value.cc
+    owned_values.cc profile_service.cc request_callback.cc rref.cc rref_handle.cc script.cc
+    script_host.cc services.cc shutdown_reminder.cc stream_order.cc worker.cc worker_state.cc
   USES farcall_core farcall::fmt)

@@ -8,6 +8,7 @@
 
 #include "farcall/core/executor.h"
 #include "farcall/core/future.h"
+#include "farcall/rpc/activity.h"
 #include "farcall/rpc/directory.h"
 #include "farcall/rpc/message.h"
 #include "farcall/rpc/traffic.h"
@@ -126,6 +127,11 @@ class Agent {
   virtual size_t pending_calls() const = 0;
 
   virtual Traffic traffic() const = 0;
+  virtual CallCounts call_counts() const = 0;
+  virtual Activity activity() const = 0;
+
+  // From now on it answers `farcall status` with what `describe` returns, which must not block.
+  virtual void publish_status(std::function<Dict()> describe) = 0;
 
   // For a departure: the members that have called this one, and the calls that this one awaits,
   // housekeeping aside. The last gives only those to `peer`, and fails later ones with kPeerLost.

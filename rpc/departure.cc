@@ -4,6 +4,7 @@
 
 #include "farcall/core/backoff.h"
 #include "farcall/rpc/call.h"
+#include "farcall/rpc/shutdown_reminder.h"
 
 namespace farcall::detail {
 namespace {
@@ -28,8 +29,13 @@ Future when_settled(const std::vector<Future>& calls) {
               "serves must end; graceful=False leaves without waiting.");
 }
 
-void await(const std::vector<Future>& calls, Deadline deadline) {
-  if (!when_settled(calls).wait_until(deadline)) throw_timeout();
+std::string describe_open_calls(const Agent& agent) {
+  std::set<std::string> peers;
+  for (const LinkActivity& link : agent.activity().links) {
+    if (!link.calls.empty()) peers.insert(link.peer.name);
+  }
+  if (peers.empty()) return "its callbacks to end";
+  return "its calls with " + list_names({peers.begin(), peers.end()}) + " to end";
 }
 
 }  // namespace
@@ -41,7 +47,12 @@ void add_departure_service(Services& services, std::weak_ptr<Agent> agent) {
 }
 
 void prepare_to_depart(Agent& agent, Deadline deadline) {
-  await(agent.unanswered_calls(), deadline);
+  ShutdownReminder reminder(agent);
+  const auto remind = [&] { reminder.remind_if_idle([&] { return describe_open_calls(agent); }); };
+  const auto await = [&](const std::vector<Future>& calls) {
+    if (!ShutdownReminder::wait(when_settled(calls), deadline, remind)) throw_timeout();
+  };
+  await(agent.unanswered_calls());
   std::set<int> asked{agent.self().serial};
   for (Backoff backoff(deadline);;) {
     const bool was_quiet = agent.calls_if_quiet().has_value();
@@ -51,7 +62,8 @@ void prepare_to_depart(Agent& agent, Deadline deadline) {
       answers.push_back(call_service(agent, caller, kDepartingService));
     }
     if (was_quiet && answers.empty()) return;
-    await(answers, deadline);
+    await(answers);
+    remind();
     if (answers.empty() && !backoff.pause()) throw_timeout();
   }
 }

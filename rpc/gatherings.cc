@@ -11,7 +11,7 @@
 namespace farcall::detail {
 namespace {
 
-constexpr const char* kTakeService = "farcall.take";
+constexpr const char* kTakeService = "farcall.barrier";
 constexpr int kStepsPerGathering = 2;  // The values, and the receipts.
 
 Error timeout_error(const std::string& awaited, Duration timeout) {

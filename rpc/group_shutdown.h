@@ -1,7 +1,10 @@
 #pragma once
 
+#include <mutex>
+
 #include "farcall/rpc/agent.h"
 #include "farcall/rpc/services.h"
+#include "farcall/rpc/shutdown_reminder.h"
 
 namespace farcall::detail {
 
@@ -26,12 +29,26 @@ class GroupShutdown {
   // In the order of rank. Nothing for a member that is dead.
   using Answers = std::vector<std::optional<Value>>;
 
-  void lead(Deadline deadline);
-  Answers ask(int first_rank, int end_rank, const char* service, Deadline deadline) const;
+  // What the leader waits for, in words that follow "for".
+  class Awaited {
+   public:
+    std::string get() const;
+    void set(std::string text);
+
+   private:
+    mutable std::mutex mutex_;
+    std::string text_;
+  };
+
+  bool follow(int leader, ShutdownReminder& reminder, Deadline deadline) const;
+  void lead(ShutdownReminder& reminder, Deadline deadline) const;
+  Answers ask_followers(const char* service, const char* what_for, ShutdownReminder& reminder,
+                        Deadline deadline) const;
 
   const std::shared_ptr<Agent> agent_;
   const Promise asked_;
   const Promise may_stop_;
+  const std::shared_ptr<Awaited> awaited_ = std::make_shared<Awaited>();
 };
 
 }  // namespace farcall::detail

@@ -79,6 +79,13 @@ Request decode_request(const Message& message) {
   return request;
 }
 
+CallLabel label_of(std::string_view body) {
+  RequestPrefix prefix{};
+  if (body.size() < sizeof prefix) return {};
+  std::memcpy(&prefix, body.data(), sizeof prefix);
+  return {prefix.kind, body.substr(sizeof prefix, prefix.name_bytes)};
+}
+
 Message encode_result(const Value& value) {
   Message message;
   encode_value(value, message.body, message.tensors, &message.references);

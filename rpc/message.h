@@ -9,6 +9,7 @@
 #include "farcall/core/value.h"
 #include "farcall/jit/script_function.h"
 #include "farcall/rpc/arguments.h"
+#include "farcall/rpc/call_label.h"
 #include "farcall/rpc/target.h"
 
 // What requests and replies look like to an Agent. Each decoder throws if the bytes are malformed.
@@ -44,6 +45,9 @@ struct Request {
 Message encode_request(const Target& target, Arguments args, const Dict& kwargs,
                        const Handling& handling = {}, bool with_source = false);
 Request decode_request(const Message& message);
+
+// From a request's body. Empty if that is malformed.
+CallLabel label_of(std::string_view body);
 
 Message encode_result(const Value& value);
 Value decode_result(const Message& message);

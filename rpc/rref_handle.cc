@@ -8,12 +8,24 @@
 namespace farcall::detail {
 namespace {
 
-constexpr const char* kFetchService = "farcall.fetch";
+constexpr const char* kFetchService = "farcall.to_here";
 constexpr const char* kFailService = "farcall.fail";
 
 }  // namespace
 
+RRefHandle::RRefHandle(std::shared_ptr<WorkerState> worker, Address address, Future created)
+    : Reference(address), worker_(std::move(worker)), created_(std::move(created)) {
+  ++worker_->rref_handles;
+}
+
+RRefHandle::RRefHandle(std::shared_ptr<WorkerState> worker, Address address,
+                       std::shared_ptr<void> debt)
+    : Reference(address), worker_(std::move(worker)), debt_(std::move(debt)) {
+  ++worker_->rref_handles;
+}
+
 RRefHandle::~RRefHandle() {
+  --worker_->rref_handles;
   if (worker_->inherited() || debt_) return;
   // After the creating call, which the release must not overtake.
   created().add_callback(

@@ -15,12 +15,10 @@ class WorkerState;
 class RRefHandle final : public Reference, public std::enable_shared_from_this<RRefHandle> {
  public:
   // The creator's, which the owner counts from the start. `created` is the creating call.
-  RRefHandle(std::shared_ptr<WorkerState> worker, Address address, Future created)
-      : Reference(address), worker_(std::move(worker)), created_(std::move(created)) {}
+  RRefHandle(std::shared_ptr<WorkerState> worker, Address address, Future created);
 
   // One from a message, whose sender vouches for it as long as `debt` lives.
-  RRefHandle(std::shared_ptr<WorkerState> worker, Address address, std::shared_ptr<void> debt)
-      : Reference(address), worker_(std::move(worker)), debt_(std::move(debt)) {}
+  RRefHandle(std::shared_ptr<WorkerState> worker, Address address, std::shared_ptr<void> debt);
 
   ~RRefHandle() override;
 

@@ -1,5 +1,6 @@
 #include "farcall/rpc/worker.h"
 
+#include "farcall/rpc/metrics.h"
 #include "farcall/rpc/worker_state.h"
 
 namespace farcall {
@@ -60,6 +61,11 @@ List Worker::all_gather(const Value& value, const GatherOptions& options) const 
     for (const WorkerInfo& each : state_->directory().whole_group()) serials.push_back(each.serial);
   }
   return state_->all_gather(value, std::move(serials), options.timeout);
+}
+
+Value Worker::metrics() const {
+  state_->require_usable();
+  return detail::collect_metrics(*state_);
 }
 
 std::vector<int> Worker::serials_of(const std::vector<WorkerName>& workers) const {

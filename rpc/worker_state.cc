@@ -7,8 +7,10 @@
 #include "farcall/core/blocking.h"
 #include "farcall/core/future_state.h"
 #include "farcall/core/layout.h"
+#include "farcall/core/timeline.h"
 #include "farcall/rpc/compile_service.h"
 #include "farcall/rpc/departure.h"
+#include "farcall/rpc/metrics.h"
 #include "farcall/rpc/profile_service.h"
 #include "farcall/rpc/request_callback.h"
 #include "farcall/rpc/rref_handle.h"
@@ -38,6 +40,8 @@ void WorkerState::start() {
   loans_->add_services(services);
   RRefHandle::add_services(services, *this);
   agent_->start(make_request_callback(shared_from_this(), std::move(services)), loans_);
+  agent_->publish_status(
+      [self = weak_from_this()] { return collect_metrics(*std::shared_ptr(self)); });
 }
 
 void WorkerState::require_usable() const {
@@ -58,6 +62,7 @@ void WorkerState::require_usable() const {
 
 Future WorkerState::call(int peer, const Target& target, Arguments args, const CallOptions& options,
                          const Handling& handling) {
+  const CallBeginning beginning;
   CallSettings settings = settings_for(options, handling);
   if (handling.on_value) {
     const RRefId id = args[0].as_reference()->address().id;
@@ -88,6 +93,7 @@ RRef WorkerState::remote(int peer, const Target& target, Arguments args, const C
 
 std::vector<Future> WorkerState::broadcast(const std::vector<int>& peers, const Target& target,
                                            Arguments args, const CallOptions& options) {
+  const CallBeginning beginning;
   const CallSettings settings = settings_for(options, {});
   const bool with_source =
       std::ranges::any_of(peers, [&](int peer) { return lacks_script(peer, target); });
@@ -182,6 +188,7 @@ void WorkerState::shutdown(const ShutdownOptions& options) {
                 "a graceful shutdown inside a handler or a callback would wait for itself. Call "
                 "shutdown() from the main thread.");
   }
+  asked_to_stop_ = true;
   try {
     if (options.graceful) {
       const Deadline deadline = deadline_after(options.timeout);
@@ -202,6 +209,7 @@ void WorkerState::close() {
   agent_->close();
   owned_->close();
   gatherings_->close();
+  flush_timeline();
 }
 
 }  // namespace farcall::detail

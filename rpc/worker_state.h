@@ -24,6 +24,7 @@ class WorkerState : public std::enable_shared_from_this<WorkerState> {
   Loans& loans() const { return *loans_; }
   Duration rpc_timeout() const { return rpc_timeout_; }
   void set_rpc_timeout(Duration timeout) { rpc_timeout_ = timeout; }
+  bool is_shutting_down() const { return asked_to_stop_; }
   bool has_shut_down() const { return closed_; }
   bool inherited() const { return generation_ != fork_generation(); }
 
@@ -46,6 +47,8 @@ class WorkerState : public std::enable_shared_from_this<WorkerState> {
 
   void shutdown(const ShutdownOptions& options);
 
+  std::atomic<size_t> rref_handles{0};  // Each counts itself.
+
  private:
   using ScriptAt = std::pair<int, const jit::ScriptFunction*>;
 
@@ -65,6 +68,7 @@ class WorkerState : public std::enable_shared_from_this<WorkerState> {
   std::shared_ptr<Loans> loans_;  // Constant once made.
   GroupShutdown group_shutdown_;
   std::atomic<uint64_t> rrefs_made_{0};
+  std::atomic<bool> asked_to_stop_{false};
   std::atomic<bool> closed_{false};
 
   std::mutex scripts_mutex_;  // Guards scripts_sent_.

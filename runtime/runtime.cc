@@ -5,6 +5,7 @@
 #include "farcall/agent/agents.h"
 #include "farcall/agent/io/descriptor_limit.h"
 #include "farcall/core/process.h"
+#include "farcall/core/timeline.h"
 #include "farcall/cuda/cuda_backend.h"
 #include "farcall/jit/gpu/gpu_backend.h"
 #include "farcall/rpc/profile_service.h"
@@ -37,6 +38,7 @@ std::atomic<int64_t> generation_with_worker{-1};
 
 std::shared_ptr<detail::Agent> join(const std::string& name, const Options& options) {
   detail::raise_descriptor_limit();
+  detail::trace_if_asked(name);
   return detail::join_group(detail::group_settings(name, options));
 }
 
@@ -115,6 +117,7 @@ void shutdown(const ShutdownOptions& options) {
     set_process_worker(nullptr);
     detail::retire_local_compiler();
   };
+  detail::jit::save_postponed_shapes();  // While the compile workers can still be reached.
   try {
     worker->shutdown(options);
   } catch (...) {

@@ -54,6 +54,8 @@ inline List all_gather(const Value& value, const GatherOptions& options = {}) {
 
 inline void barrier(const GatherOptions& options = {}) { current_worker()->barrier(options); }
 
+inline Value metrics() { return current_worker()->metrics(); }
+
 namespace detail {
 
 // As current_worker(), but null instead of throwing.

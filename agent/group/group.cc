@@ -4,6 +4,7 @@
 
 #include "farcall/core/blocking.h"
 #include "farcall/core/log.h"
+#include "farcall/core/reminder.h"
 
 namespace farcall::detail {
 namespace {
@@ -22,8 +23,10 @@ constexpr int kKeepers = 3;
 
 template <class T>
 T await(std::future<T> outcome, Deadline deadline, const char* awaited) {
+  Reminder reminder("init_rpc()");
   while (outcome.wait_for(kInterruptInterval) != std::future_status::ready) {
     check_interrupt();
+    if (reminder.is_due()) reminder.say(awaited);
     if (Clock::now() < deadline) continue;
     throw Error(ErrorKind::kTimeout,
                 fmt::format("timed out waiting for {}. A worker may be frozen or cut off: look in "

@@ -37,6 +37,7 @@ class Group final : private Household, private Lines::Listener {
   void serve(Agent agent);
 
   // From any thread.
+  GroupNetwork& network() const { return *network_; }
   void disband();
 
   // Tells the group, and waits a moment for that.

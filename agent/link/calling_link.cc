@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "farcall/agent/link/packing.h"
+#include "farcall/agent/rendezvous/secret.h"
 #include "farcall/core/blocking.h"
 
 namespace farcall::detail {
@@ -37,7 +38,9 @@ FutureState::Settled settle_with_reply(FutureState& future, Parcel& reply, Devic
 
 CallingLink::CallingLink(std::shared_ptr<LinkContext> context, WorkerInfo peer,
                          DeviceMap device_map)
-    : Link(std::move(context), std::move(peer)), device_map_(std::move(device_map)) {
+    : Link(std::move(context), std::move(peer)),
+      device_map_(std::move(device_map)),
+      last_id_(random_u64() >> 1) {
   for (const auto& [here, there] : device_map_) inverse_map_.emplace_back(there, here);
 }
 
@@ -51,16 +54,31 @@ Future CallingLink::call(Message request, const CallSettings& settings) {
                 .sequence = settings.sequence,
                 .housekeeping = settings.housekeeping,
                 .message = std::move(request)};
-  if (!settings.housekeeping && !pending_.has_credit()) {
-    if (auto error = await_credit(parcel.deadline, settings.timeout)) return Future::failed(*error);
+  const OpenCall description{label_of(parcel), now, OpenCall::State::kSent, settings.housekeeping};
+  if (tracing()) {
+    trace_call(Step::kMade, parcel.id, CallBeginning::take(now), description.label, bytes);
+    record_step(Step::kEncoded, parcel.id, now, 0);
   }
-  const bool on_device = prepare(parcel);
+  bool on_device = false;
+  try {
+    if (!settings.housekeeping && !pending_.has_credit()) {
+      if (auto error = await_credit(parcel.deadline, settings.timeout)) {
+        context_->count_refused_call();
+        trace(Step::kSettled, parcel.id, traced_outcome(error));
+        return Future::failed(*error);
+      }
+    }
+    on_device = prepare(parcel);
+  } catch (...) {
+    trace(Step::kSettled, parcel.id, traced_outcome(current_error()));
+    throw;
+  }
   apply_device_map(parcel, device_map_);
 
   auto future = std::make_shared<FutureState>(shared_as<CallingLink>(), parcel.id);
-  if (!settings.housekeeping) ++context_->calls_begun;
+  if (!settings.housekeeping) ++context_->calls_made;
   const Claim claim{parcel.id, future, settings.timeout, settings.housekeeping};
-  const PendingCalls::Added added = pending_.add(claim, parcel.deadline, bytes);
+  const PendingCalls::Added added = pending_.add(claim, parcel.deadline, bytes, description);
   if (added.needs_alarm) set_alarm(parcel.deadline);
   if (added.refusal) {
     fail(claim, *added.refusal);
@@ -74,6 +92,7 @@ Future CallingLink::call(Message request, const CallSettings& settings) {
 }
 
 void CallingLink::send_request(Parcel parcel, Deadline now) {
+  trace(Step::kSent, parcel.id);
   const uint32_t burst =
       now - last_sent_.load(kRelaxed) < kBurstGap ? burst_length_.load(kRelaxed) + 1 : 1;
   burst_length_.store(burst, kRelaxed);
@@ -125,6 +144,7 @@ void CallingLink::send_late(Parcel parcel) {
     pending_.answer(id);
     return;
   }
+  trace(Step::kSent, id);
   send_promptly(std::move(parcel));
   check_on_soon();
   // A cancellation that has slipped in between was sent too early to mean anything.
@@ -212,6 +232,7 @@ void CallingLink::on_parcel(Parcel parcel, Tasks& due) {
   }
   std::optional<Claim> call = pending_.answer(parcel.id);
   if (!call) return;
+  if (tracing()) trace(Step::kAnswered, parcel.id, message_bytes(parcel.message));
   apply_device_map(parcel, inverse_map_);
   if (is_slow_to_unpack(parcel)) {
     due.push_back({context_->unpacking.get(), [self = shared_as<CallingLink>(), call = *call,
@@ -230,6 +251,12 @@ void CallingLink::on_parcel(Parcel parcel, Tasks& due) {
 Pollable::Need CallingLink::need_for_calls() {
   if (pending_.any_urgent() || starved_callers_ != 0) return Need::kPromptly;
   return pending_.empty() ? Need::kNone : Need::kEventually;
+}
+
+void CallingLink::describe_calls(LinkActivity& activity) {
+  activity.is_calling = true;
+  activity.blocked_callers = starved_callers_;
+  activity.calls = pending_.describe_unclaimed();
 }
 
 void CallingLink::on_closed(const Error& error) {
@@ -268,6 +295,9 @@ void CallingLink::finish_elsewhere(const Claim& call, FutureState::Settled settl
 
 // Ends a settled call, or returns the task that does so after its callbacks.
 Task CallingLink::finish(Claim call, FutureState::Settled settled) {
+  const std::optional<Error>& error = call.future->peek_error();
+  if (error && !call.housekeeping) ++context_->calls_failed;
+  trace(Step::kSettled, call.id, traced_outcome(error));
   if (settled != FutureState::Settled::kCallbacksDue) {
     if (!call.housekeeping) ++context_->calls_ended;
     return nullptr;

@@ -32,6 +32,7 @@ class CallingLink final : public Link, public FutureSource {
   void on_parcel(Parcel parcel, Tasks& due) override;
   Need need_for_calls() override;
   bool has_open_calls() override { return !pending_.empty(); }
+  void describe_calls(LinkActivity& activity) override;
   void on_closed(const Error& error) override;
 
   std::optional<Error> await_credit(Deadline deadline, Duration timeout);
@@ -56,7 +57,7 @@ class CallingLink final : public Link, public FutureSource {
   DeviceMap inverse_map_;  // Constant once made.
   PendingCalls pending_;
   Sequences<Parcel> behind_staging_;
-  std::atomic<uint64_t> last_id_{0};
+  std::atomic<uint64_t> last_id_;  // From a random start, so that an id names one call in a trace.
   std::atomic<int> starved_callers_{0};
 
   // Only hints, so races do no harm.

@@ -70,6 +70,25 @@ void Link::close_when_dry(const Error& error) {
   poke();
 }
 
+LinkActivity Link::activity() {
+  LinkActivity activity{peer_};
+  describe_calls(activity);
+  const std::lock_guard lock(write_mutex_);
+  if (wire_) activity.wire = traits_.channel;
+  if (channel_) activity.channel = channel_->kind();
+  activity.unsent_bytes = writer_.queued_bytes();
+  for (const Parcel& parcel : unsent_) activity.unsent_bytes += message_bytes(parcel.message);
+  return activity;
+}
+
+void Link::trace_call(Step step, uint64_t id, Deadline at, const CallLabel& label,
+                      size_t bytes) const {
+  thread_local std::string text;
+  text.assign(peer_.name).push_back('\0');
+  label.append_to(text);
+  record_step(step, id, at, bytes, text);
+}
+
 void Link::check_pulse(int max_silent_checks) {
   if (heard_.exchange(false, std::memory_order_relaxed) || !has_open_calls()) {
     silent_checks_ = 0;

@@ -7,6 +7,7 @@
 #include "farcall/agent/link/frame_reader.h"
 #include "farcall/agent/link/frame_writer.h"
 #include "farcall/agent/link/link_context.h"
+#include "farcall/core/timeline.h"
 
 namespace farcall::detail {
 
@@ -30,6 +31,8 @@ class Link : public Pollable {
   // For a peer that is known to be gone: it closes once it has read what that had written. From the
   // thread that connects it.
   void close_when_dry(const Error& error);
+
+  LinkActivity activity();
 
   // Call it from one thread, at a steady pace. While calls are unanswered it pings a silent peer,
   // and it holds the peer lost after more than `max_silent_checks` in a row.
@@ -60,6 +63,9 @@ class Link : public Pollable {
   // stage_out(), with the bytes counted.
   void stage(Parcel parcel, std::function<void(Parcel, std::optional<Error>)> done);
 
+  // The step that begins this end's part of a call.
+  void trace_call(Step step, uint64_t id, Deadline at, const CallLabel& label, size_t bytes) const;
+
   // For the holder: the parcel whose tensors are still on their way, or null.
   Parcel* find_incomplete(uint64_t id);
 
@@ -74,6 +80,7 @@ class Link : public Pollable {
 
   // Called from any thread.
   virtual bool has_open_calls() = 0;
+  virtual void describe_calls(LinkActivity& activity) = 0;
 
   // Called once, with no lock held.
   virtual void on_closed(const Error& error) = 0;

@@ -21,6 +21,9 @@ struct LinkContext {
     sent_bytes[static_cast<size_t>(channel)].fetch_add(bytes, std::memory_order_relaxed);
   }
 
+  // One that fails before it is on a link. It is no activity that a shutdown has to wait for.
+  void count_refused_call() { calls_refused.fetch_add(1, std::memory_order_relaxed); }
+
   // Apart, because blocked handlers may be waiting for a callback, and both for a reply.
   const std::shared_ptr<Executor> handlers;
   const std::shared_ptr<Executor> callbacks;  // And housekeeping requests.
@@ -37,8 +40,11 @@ struct LinkContext {
   // that started it, or that last sent a device tensor.
   std::atomic<Device> current_device{device_backend().current_device()};
 
-  // Calls made and calls served, housekeeping aside. A call made ends after its callbacks.
-  std::atomic<uint64_t> calls_begun{0};
+  // Housekeeping aside. A call made ends after its callbacks, and one served with its answer.
+  std::atomic<uint64_t> calls_made{0};
+  std::atomic<uint64_t> calls_served{0};
+  std::atomic<uint64_t> calls_failed{0};
+  std::atomic<uint64_t> calls_refused{0};
   std::atomic<uint64_t> calls_ended{0};
 
   std::array<std::atomic<uint64_t>, kChannelNames.size()> sent_bytes{};

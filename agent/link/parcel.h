@@ -35,6 +35,13 @@ struct Parcel {
 
 inline constexpr size_t kMaxBodyBytes = size_t{32} << 10;
 
+// Of a request.
+inline CallLabel label_of(const Parcel& parcel) {
+  const std::vector<Tensor>& tensors = parcel.message.tensors;
+  if (!parcel.body_is_last_tensor || tensors.empty()) return label_of(parcel.message.body);
+  return label_of({static_cast<const char*>(tensors.back().data()), tensors.back().bytes()});
+}
+
 inline size_t message_bytes(const Message& message) {
   size_t bytes = message.body.size();
   for (const Tensor& tensor : message.tensors) bytes += tensor.bytes();

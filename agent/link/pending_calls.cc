@@ -9,11 +9,12 @@ void PendingCalls::wait_for_credit(Deadline deadline) {
   credit_freed_.wait_until(lock, deadline, [&] { return has_credit(); });
 }
 
-PendingCalls::Added PendingCalls::add(Claim call, Deadline deadline, size_t bytes) {
+PendingCalls::Added PendingCalls::add(Claim call, Deadline deadline, size_t bytes,
+                                      const OpenCall& description) {
   const std::lock_guard lock(mutex_);
   if (closed_with_) return {.refusal = closed_with_};
   const uint64_t id = call.id;
-  entries_.try_emplace(id, Entry{std::move(call), deadline, bytes});
+  entries_.try_emplace(id, Entry{std::move(call), deadline, bytes, description});
   count_ = entries_.size();
   bytes_.store(bytes_ + bytes, std::memory_order_relaxed);
   return {.needs_alarm = needs_alarm(deadline)};
@@ -100,6 +101,15 @@ void PendingCalls::add_unclaimed(std::vector<Future>& calls) const {
   for (const auto& [id, entry] : entries_) {
     if (entry.claim.future && !entry.claim.housekeeping) calls.emplace_back(entry.claim.future);
   }
+}
+
+std::vector<OpenCall> PendingCalls::describe_unclaimed() const {
+  std::vector<OpenCall> calls;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, entry] : entries_) {
+    if (entry.claim.future) calls.push_back(entry.description);
+  }
+  return calls;
 }
 
 std::optional<PendingCalls::Claim> PendingCalls::take_claim(Entry& entry) {

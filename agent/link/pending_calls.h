@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "farcall/core/future_state.h"
+#include "farcall/rpc/activity.h"
 
 namespace farcall::detail {
 
@@ -37,7 +38,7 @@ class PendingCalls {
     std::optional<Error> refusal;  // What close() was given, if it has been called.
     bool needs_alarm = false;      // Whether expire() is now due sooner, at `deadline`.
   };
-  Added add(Claim call, Deadline deadline, size_t bytes);
+  Added add(Claim call, Deadline deadline, size_t bytes, const OpenCall& description = {});
 
   // Each gives a claim, unless somebody has had it. answer() also frees the credit.
   std::optional<Claim> answer(uint64_t id);
@@ -57,12 +58,14 @@ class PendingCalls {
   bool is_claimed(uint64_t id) const;
   size_t unclaimed() const;
   void add_unclaimed(std::vector<Future>& calls) const;  // Housekeeping aside.
+  std::vector<OpenCall> describe_unclaimed() const;
 
  private:
   struct Entry {
     Claim claim;  // With no future, once it is handed out.
     Deadline deadline;
     size_t bytes = 0;
+    OpenCall description;
     bool urgent = false;
   };
 

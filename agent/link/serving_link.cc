@@ -24,12 +24,15 @@ struct ServingLink::ServedCall : IncomingCall {
         sequence(parcel.sequence),
         housekeeping(parcel.housekeeping),
         bytes(message_bytes(parcel.message)),
+        label(label_of(parcel)),
         request(std::move(parcel)) {}
 
   const uint64_t id;
   const uint64_t sequence;
   const bool housekeeping;
   const size_t bytes;
+  const CallLabel label;
+  const Deadline arrival = Clock::now();
   Parcel request;  // For the task that serves it.
 
   bool awaits_pong = false;  // For the link's holder.
@@ -40,7 +43,14 @@ struct ServingLink::ServedCall : IncomingCall {
   // It waits in its sequence. Whoever clears this has the request.
   std::atomic<bool> is_in_line{false};
 
+  std::atomic<bool> has_started{false};
   std::atomic<bool> answered{false};
+
+  OpenCall describe() const {
+    using State = OpenCall::State;
+    const State started = is_parked ? State::kSuspended : State::kRunning;
+    return {label, arrival, has_started ? started : State::kQueued, housekeeping};
+  }
 };
 
 void ServingLink::on_announced(const Parcel& parcel) {
@@ -65,6 +75,7 @@ void ServingLink::on_parcel(Parcel parcel, Tasks& due) {
 void ServingLink::on_request(Parcel parcel, Tasks& due) {
   auto call = std::make_shared<ServedCall>(peer(), std::move(parcel));
   --arriving_;
+  if (tracing()) trace_call(Step::kArrived, call->id, call->arrival, call->label, call->bytes);
   {
     std::unique_lock lock(mutex_);
     if (!accepting_) return;
@@ -76,7 +87,7 @@ void ServingLink::on_request(Parcel parcel, Tasks& due) {
     if (!unanswered_.try_emplace(call->id, call).second) {
       throw Error(ErrorKind::kFailed, "it sent a request twice");
     }
-    if (!call->housekeeping) ++context_->calls_begun;
+    if (!call->housekeeping) ++context_->calls_served;
   }
   if (!call->request.may_be_overdue) return start(std::move(call), due);
   // If the caller has given up, its word of that is ahead of its answer to a ping.
@@ -115,6 +126,11 @@ ServingLink::CallPointer ServingLink::find(uint64_t id) {
 bool ServingLink::has_open_calls() {
   const std::lock_guard lock(mutex_);
   return !unanswered_.empty();
+}
+
+void ServingLink::describe_calls(LinkActivity& activity) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, call] : unanswered_) activity.calls.push_back(call->describe());
 }
 
 void ServingLink::start(CallPointer call, Tasks& due) {
@@ -177,6 +193,8 @@ void ServingLink::set_parked(ServedCall& call) {
 Future ServingLink::run(const CallPointer& call) {
   try {
     if (call->cancelled()) return Future::failed(unwanted_call_error());
+    call->has_started.store(true, std::memory_order_relaxed);
+    trace(Step::kStarted, call->id);
     if (!needs_unpacking(call->request)) {
       return context_->request_callback(call, call->request.message);
     }
@@ -191,6 +209,7 @@ void ServingLink::answer(ServedCall& call, const Future& result) {
   result.state()->mark_read();
   const std::shared_ptr<void> turn = call.take_turn();
   if (!claim(call)) return;
+  trace(Step::kFinished, call.id, traced_outcome(result.state()->peek_error()));
   try {
     if (call.abandoned()) {
       send_error(call.id, unwanted_call_error());
@@ -228,7 +247,9 @@ void ServingLink::send_error(uint64_t id, const Error& error) {
 
 // The streams that are current here have waited for the handler's events.
 void ServingLink::send_answer(Parcel parcel) {
-  if (!prepare(parcel)) return send_promptly(std::move(parcel), Reactor::has_more_tasks());
+  const bool on_device = prepare(parcel);
+  trace(Step::kReplied, parcel.id);
+  if (!on_device) return send_promptly(std::move(parcel), Reactor::has_more_tasks());
   stage(std::move(parcel),
         [self = shared_as<ServingLink>()](Parcel staged, const std::optional<Error>& error) {
           error ? self->send_error(staged.id, *error) : self->send_promptly(std::move(staged));

@@ -23,6 +23,7 @@ class ServingLink final : public Link {
   void on_parcel(Parcel parcel, Tasks& due) override;
   Need need_for_calls() override { return Need::kPromptly; }
   bool has_open_calls() override;
+  void describe_calls(LinkActivity& activity) override;
   void on_closed(const Error& error) override;
 
   void on_request(Parcel parcel, Tasks& due);

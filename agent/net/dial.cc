@@ -37,10 +37,7 @@ class Dialler : public std::enable_shared_from_this<Dialler> {
   }
 
  private:
-  Address address() const {
-    const Address& told = wish_.to.address;
-    return {told.host.empty() ? credentials_->store_host : told.host, told.port};
-  }
+  Address address() const { return credentials_->address_of(wish_.to); }
 
   void try_tcp() {
     if (!wish_.is_wanted()) return;

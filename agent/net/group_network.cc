@@ -83,6 +83,8 @@ void GroupNetwork::listen() {
 void GroupNetwork::admit(Greeted greeted) {
   if (greeted.errand.purpose == Purpose::kLine) {
     if (take_line_) take_line_(std::move(greeted));
+  } else if (greeted.errand.purpose == Purpose::kStatus) {
+    if (take_inquiry_) take_inquiry_(std::move(greeted.socket));
   } else if (tensorpipe_) {
     serve(std::move(greeted));
   } else {

@@ -33,6 +33,12 @@ class GroupNetwork final : public Network {
   // Begins to take connections before start(), which the links among them wait for.
   void take_lines(std::function<void(Greeted)> take);
 
+  // Until then, whoever asks for the status is hung up on.
+  void take_inquiries(std::function<void(Fd)> take) { take_inquiry_ = std::move(take); }
+
+  // Where this worker finds that member.
+  Address address_of(const Member& member) const { return credentials_->address_of(member); }
+
   // It fills in the errand, and the choice of sockets.
   void dial_line(Dial wish);
 
@@ -51,6 +57,7 @@ class GroupNetwork final : public Network {
   Fd local_listener_;
   Doorman doorman_;
   std::function<void(Greeted)> take_line_;
+  std::function<void(Fd)> take_inquiry_;
   std::vector<Greeted> early_;
 
   // From start() on.

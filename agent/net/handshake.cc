@@ -8,7 +8,7 @@ namespace farcall::detail {
 namespace {
 
 // It covers everything after the handshake. Hello and Challenge keep their layout in every version.
-constexpr uint32_t kWireVersion = 5;
+constexpr uint32_t kWireVersion = 6;
 
 constexpr std::chrono::seconds kTimeLimit{60};
 
@@ -66,10 +66,11 @@ Error wrong_secret_error(const Member& peer) {
 }
 
 Verdict::Status standing_of(const Hello& hello, const MemberTable& members, bool is_local) {
-  if (hello.to_incarnation != members.self.incarnation || hello.purpose > Purpose::kLine ||
-      (hello.is_local != 0) != is_local) {
+  if (hello.purpose > Purpose::kStatus || (hello.is_local != 0) != is_local) {
     return Verdict::kWrongWorker;
   }
+  if (hello.purpose == Purpose::kStatus) return Verdict::kAccepted;
+  if (hello.to_incarnation != members.self.incarnation) return Verdict::kWrongWorker;
   if (hello.from_serial == kNoSerial) {
     return hello.purpose == Purpose::kLine ? Verdict::kAccepted : Verdict::kWrongWorker;
   }

@@ -10,7 +10,7 @@
 namespace farcall::detail {
 
 // The numbers travel on the wire.
-enum class Purpose : uint8_t { kLink, kTensorLane, kLine };
+enum class Purpose : uint8_t { kLink, kTensorLane, kLine, kStatus };
 
 // What a connection is for.
 struct Errand {
@@ -33,6 +33,10 @@ struct Credentials {
   Secret secret;
   MemberTable members;
   std::string store_host;  // As this worker reaches it.
+
+  Address address_of(const Member& member) const {
+    return {member.address.host.empty() ? store_host : member.address.host, member.address.port};
+  }
 };
 
 struct Outcome {
@@ -51,7 +55,8 @@ std::weak_ptr<Exchange> greet(EventLoop& loop, std::shared_ptr<const Credentials
                               Outcome outcome);
 
 // Both ends must agree on whether the socket is local. So a process that takes a distant worker's
-// local name cannot relay a handshake to it. A worker with no serial may only open a line.
+// local name cannot relay a handshake to it. A worker with no serial may only open a line, or
+// ask for the status, which takes no knowledge of who is there.
 std::weak_ptr<Exchange> answer_greeting(EventLoop& loop,
                                         std::shared_ptr<const Credentials> credentials, Fd socket,
                                         bool is_local, Outcome outcome);

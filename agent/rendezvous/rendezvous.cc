@@ -9,6 +9,7 @@
 #include "farcall/agent/rendezvous/roll_log.h"
 #include "farcall/agent/rendezvous/store_access.h"
 #include "farcall/core/blocking.h"
+#include "farcall/core/reminder.h"
 
 namespace farcall::detail {
 namespace {
@@ -87,6 +88,7 @@ std::vector<Member> Rendezvous::join_once(const Member& self, RollCall& round) {
 // Returns when the round that `own` arrived in is over.
 void Rendezvous::take_part(JoinRecord own, RollCall& round) const {
   RollLog log(access_->store(), world_size_);
+  Reminder reminder(fmt::format("init_rpc() on worker '{}'", own.member.name));
   Deadline give_up = kNever;
   while (true) {
     const bool arrived = round.arrived().contains(own.writer);
@@ -106,7 +108,12 @@ void Rendezvous::take_part(JoinRecord own, RollCall& round) const {
     } else {
       const Roster& growing = round.wants_answers() ? round.present() : round.arrived();
       const int64_t missing = world_size_ - std::ssize(growing.records());
-      bytes = log.await(missing, in_conflict ? give_up : deadline_);
+      if (reminder.is_due()) {
+        reminder.say(fmt::format("{} to join the group of {}", growing.missing_ranks(world_size_),
+                                 world_size_));
+      }
+      bytes = log.await(missing, in_conflict ? give_up : reminder.before(deadline_));
+      if (!bytes && !in_conflict && Clock::now() < deadline_) continue;
       if (!bytes && !in_conflict) throw_timeout(round, "");
       if (!bytes) bytes = append(JoinRecord::Kind::kGiveUp);
     }

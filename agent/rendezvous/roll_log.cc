@@ -17,6 +17,9 @@ constexpr microseconds kFirstPause{25};
 constexpr microseconds kMaxPause{800};
 constexpr microseconds kPilingTime{1000};
 
+// Well within the time for which workers in conflict stay to tell the others.
+constexpr Duration kMaxAbsence = std::chrono::milliseconds(400);
+
 constexpr size_t kFirstBatch = 16;
 constexpr size_t kMaxBatch = 256;
 
@@ -41,7 +44,8 @@ std::optional<std::string> RollLog::await(int64_t expected, Deadline deadline) {
   if (!first) return std::nullopt;
   ++position_;
   if (expected > 2) {
-    const Deadline piled_up = std::min(deadline, Clock::now() + world_size_ * kPilingTime);
+    const Duration patience = std::min<Duration>(world_size_ * kPilingTime, kMaxAbsence);
+    const Deadline piled_up = std::min(deadline, Clock::now() + patience);
     store_.get(roll_call_key(position_ + expected - 2), piled_up);
     read_ahead();
   }
@@ -52,6 +56,7 @@ std::optional<std::string> RollLog::await(int64_t expected, Deadline deadline) {
 void RollLog::keep_away(Deadline deadline) {
   longest_pause_ =
       std::clamp<Duration>(2 * longest_pause_, world_size_ * kFirstPause, world_size_ * kMaxPause);
+  longest_pause_ = std::min(longest_pause_, kMaxAbsence);
   const Duration pause(std::uniform_int_distribution<int64_t>(0, longest_pause_.count())(random_));
   const Deadline end = std::min(deadline, Clock::now() + pause);
   while (Clock::now() < end) {

@@ -6,6 +6,7 @@
 #include "farcall/agent/rendezvous/interfaces.h"
 #include "farcall/core/backoff.h"
 #include "farcall/core/environment.h"
+#include "farcall/core/reminder.h"
 
 namespace farcall::detail {
 namespace {
@@ -32,6 +33,7 @@ StoreAccess::StoreAccess(const StoreLocation& location, bool may_serve, Deadline
   }
   const Address address{location.host, location.port};
   const Deadline proof_deadline = std::min(deadline, Clock::now() + kProofTime);
+  Reminder reminder("init_rpc()");
   for (Backoff backoff(deadline);;) {
     // Tried each time, since the port's holder may be a store that is just going away.
     if (may_serve && !server_) {
@@ -44,6 +46,10 @@ StoreAccess::StoreAccess(const StoreLocation& location, bool may_serve, Deadline
       return;
     } catch (const StoreLost& lost) {
       if (port_is_busy && Clock::now() >= proof_deadline) throw NotAStore(address);
+      if (reminder.is_due()) {
+        reminder.say(
+            fmt::format("the store of rank 0 at {} ({})", to_string(address), lost.what()));
+      }
       if (backoff.pause()) continue;
       throw Error(
           ErrorKind::kTimeout,

@@ -37,6 +37,17 @@ Input Builder::constant(Value value) {
   return add_constant(std::move(value));
 }
 
+Input Builder::global(const Value& value) {
+  const void* contents = nullptr;
+  if (value.kind() == Value::Kind::kDict) contents = &value.as_dict();
+  if (value.kind() == Value::Kind::kList || value.kind() == Value::Kind::kTuple) {
+    contents = &value.items();
+  }
+  if (contents == nullptr) return constant(value);
+  const auto known = containers_.find(contents);
+  return known != containers_.end() ? known->second : containers_[contents] = constant(value);
+}
+
 Input Builder::add_constant(Value value) {
   program_.constants.push_back(std::move(value));
   return {static_cast<uint32_t>(program_.constants.size() - 1), true};
@@ -44,9 +55,7 @@ Input Builder::add_constant(Value value) {
 
 void Builder::check_constants(SourcePlace place) const {
   if (constant_items_ <= kMaxConstantItems) return;
-  fail(place,
-       "the constants of a script may hold 2 million items, counted wherever they are used. Pass "
-       "large ones as arguments.");
+  fail(place, "the constants of a script may hold 2 million items. Pass large ones as arguments.");
 }
 
 const Value* Builder::value_if_constant(Input input) const {

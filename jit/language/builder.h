@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <unordered_map>
 
 #include "farcall/jit/language/program.h"
 
@@ -17,6 +18,7 @@ class Builder {
 
   Register new_register() { return static_cast<Register>(program_.register_count++); }
   Input constant(Value value);
+  Input global(const Value& value);  // As constant(), but a container is kept and counted once.
   const Value* value_if_constant(Input input) const;
 
   // Returns its position.
@@ -29,7 +31,7 @@ class Builder {
   // use it again.
   void move(SourcePlace place, Register target, Input value);
 
-  // Throws if the constants so far have too many items, each counted wherever it is used.
+  // Throws if the constants so far have too many items.
   void check_constants(SourcePlace place) const;
 
   Label new_label();
@@ -49,6 +51,7 @@ class Builder {
   std::vector<uint32_t> label_positions_;
   std::vector<Label> loop_heads_;
   std::optional<Register> just_computed_;
+  std::unordered_map<const void*, Input> containers_;  // Globals, by their contents' address.
   size_t constant_items_ = 0;
   size_t folded_items_ = 0;  // Past the same limit, folding just stops.
 };

@@ -96,7 +96,7 @@ Input FunctionLowering::named(const Expression& expression) {
   const std::string spelling = spelling_of(expression);
   if (is_self(spelling)) return attribute_of_self(offset, spelling);
   if (const std::optional<Global> global = global_of(expression)) {
-    if (global->kind == Global::Kind::kValue) return builder_.constant(global->value);
+    if (global->kind == Global::Kind::kValue) return builder_.global(global->value);
     fail(offset, fmt::format("'{}' is neither a variable nor a global number, string or tuple. "
                              "Pass it as an argument.",
                              spelling));

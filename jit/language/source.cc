@@ -1,6 +1,9 @@
 #include "farcall/jit/language/source.h"
 
+#include <set>
+
 #include "farcall/core/error.h"
+#include "farcall/jit/language/lowering.h"
 
 namespace farcall::detail::jit {
 namespace {
@@ -33,6 +36,20 @@ size_t append(const ScriptSource& source, List& table,
 }
 
 }  // namespace
+
+void check_script_count(const ScriptSource& source) {
+  std::set<const ScriptSource*> seen{&source};
+  for (std::vector<const ScriptSource*> unread{&source}; !unread.empty();) {
+    const ScriptSource& next = *unread.back();
+    unread.pop_back();
+    for (const auto& [name, script] : next.scripts) {
+      if (seen.insert(script.get()).second) unread.push_back(script.get());
+    }
+    if (seen.size() <= kMaxScripts) continue;
+    throw Error(ErrorKind::kScript,
+                "a script may lead to 1000 scripts, itself included. Call some from outside it.");
+  }
+}
 
 Value source_to_value(const ScriptSource& source) {
   List table;

@@ -6,6 +6,7 @@
 #include "farcall/core/executor.h"
 #include "farcall/core/log.h"
 #include "farcall/core/process.h"
+#include "farcall/core/timeline.h"
 #include "farcall/jit/fork_safe_mutex.h"
 
 namespace farcall::detail::jit {
@@ -42,6 +43,8 @@ void Progression::request(int stage, Compiler& compiler) {
   publish_pending();  // A fork may have cut settle() short.
   const auto request = pending_request(stage);
   if (!request) return;
+  trace_if_asked();
+  trace(detail::Step::kCompileAsked, trace_id(stage), stage, name_);
   // On this thread, so that no crash comes first.
   if (request->saver) request->saver->save_if_asked();
   try {
@@ -86,6 +89,7 @@ bool Progression::take_from_cache(int stage, const KernelCache& cache) {
     return false;
   }
   ++cache_hits_;
+  trace(detail::Step::kCompileEnded, trace_id(stage), stage, "cached");
   settle(stage, std::move(executable));
   return true;
 }
@@ -109,6 +113,7 @@ void Progression::send(int stage, Compiler& compiler, const std::optional<Kernel
   if (!wanted) answer->cancel();
   // Whoever completes the future may be a link's reader, which must not stop to load a library.
   answer->add_callback([self = shared_from_this(), stage, cache](const Future& done) {
+    trace(detail::Step::kCompileAnswered, self->trace_id(stage));
     per_process<Background>().finishers->post([=] { self->receive(stage, done, cache); });
   });
 }
@@ -129,7 +134,8 @@ void Progression::receive(int stage, const Future& answer,
   } catch (...) {
     error = current_error();
   }
-  if (error) fail(stage, *error);
+  error ? fail(stage, *error)
+        : trace(detail::Step::kCompileEnded, trace_id(stage), stage, "compiled");
   settle(stage, std::move(executable));
 }
 
@@ -145,6 +151,8 @@ void Progression::fail(int stage, const Error& error) {
                                           : text);
   }
   ++jobs_failed_;
+  trace(detail::Step::kCompileEnded, trace_id(stage), stage,
+        error.kind() == ErrorKind::kCancelled ? "cancelled" : "failed");
 }
 
 void Progression::settle(int stage, std::unique_ptr<const Executable> executable) {
@@ -153,8 +161,9 @@ void Progression::settle(int stage, std::unique_ptr<const Executable> executable
     const std::lock_guard lock(slots_mutex());
     for (int each = executable ? 1 : stage; each <= stage; ++each) {
       Slot& slot = slots_[each];
-      if (slot.request)
-        dropped.push_back({std::move(slot.request), std::exchange(slot.answer, {})});
+      if (!slot.request) continue;
+      if (each != stage) trace(detail::Step::kCompileEnded, trace_id(each), each, "outdone");
+      dropped.push_back({std::move(slot.request), std::exchange(slot.answer, {})});
     }
     if (executable && stage > best_stage_) {
       slots_[stage].executable = std::move(executable);
@@ -166,6 +175,11 @@ void Progression::settle(int stage, std::unique_ptr<const Executable> executable
   }
   dropped.clear();
   publish_pending();
+}
+
+// A variant lives as long as its process.
+uint64_t Progression::trace_id(int stage) const {
+  return reinterpret_cast<uintptr_t>(&slots_[stage]);
 }
 
 // Waiters hear of it last, so that they find everything done.

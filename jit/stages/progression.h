@@ -66,6 +66,7 @@ class Progression : public std::enable_shared_from_this<Progression> {
   void settle(int stage, std::unique_ptr<const Executable> executable);
   void fail(int stage, const Error& error);
   void publish_pending();
+  uint64_t trace_id(int stage) const;
 
   const std::string name_;
   std::array<Slot, kStageCount> slots_;  // Guarded by one mutex that all progressions share.

@@ -19,7 +19,7 @@ class Proxy:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def method(*args: Any, **kwargs: Any) -> Any:
             return call_on_value(
-                self.__mode, self.__rref, call_method, (name, *args), kwargs, self.__timeout
+                self.__mode, self.__rref, call_method, (name, *args), kwargs, self.__timeout, name
             )
 
         return method

@@ -16,6 +16,7 @@ void bind_calls(nb::module_& module);
 void bind_rref(nb::module_& module);
 void bind_stored(nb::module_& module);
 void bind_runner(nb::module_& module);
+void bind_seeing(nb::module_& module);
 
 // Python's time-outs are in seconds, with 0 for none and -1 for the default, which gives nothing.
 std::optional<Duration> to_timeout(double seconds);

@@ -1,14 +1,17 @@
 #include <nanobind/stl/optional.h>
 
+#include "farcall/core/timeline.h"
 #include "farcall/python/bindings.h"
 #include "farcall/python/future.h"
 #include "farcall/python/gil.h"
+#include "farcall/python/profiler.h"
 #include "farcall/python/recorder.h"
 #include "farcall/python/rref.h"
 #include "farcall/python/streams.h"
 #include "farcall/python/targets.h"
 #include "farcall/python/to_python.h"
 #include "farcall/python/worker_name.h"
+#include "farcall/rpc/call_label.h"
 #include "farcall/runtime/runtime.h"
 
 namespace farcall::detail::py {
@@ -20,6 +23,7 @@ struct Invocation {
   nb::handle args;
   nb::handle kwargs;
   double timeout;
+  nb::handle label;  // A string, if the function's own name would say too little.
 };
 
 // A call, translated so that it can start with the GIL released. The Python objects must outlive
@@ -32,6 +36,10 @@ class OutgoingCall {
         streams_(sends_device_tensor()) {}
 
   TensorFlavor flavor() const { return request_.arguments.flavor; }
+
+  std::string label() const {
+    return CallLabel(request_.target->kind(), request_.target->name()).text();
+  }
 
   // `function` takes what rpc_async() takes after its worker.
   template <class F>
@@ -61,6 +69,7 @@ class Callee {
 
   nb::object rpc_sync(const Invocation& invocation) {
     const OutgoingCall call(request(invocation, Delivery::kReply), invocation.timeout);
+    const ProfiledRange range([&] { return range_name("rpc_sync", call); });
     const Future reply =
         call.start([this](const auto&... what) { return wait_or_cancel(start(what...)); });
     nb::object result = ToPython(flavor_of(call))(value_on_torch_streams(reply));
@@ -69,6 +78,7 @@ class Callee {
 
   PythonFuture rpc_async(const Invocation& invocation) {
     const OutgoingCall call(request(invocation, Delivery::kReply), invocation.timeout);
+    const ProfiledRange range([&] { return range_name("rpc_async", call); });
     return {call.start([this](const auto&... what) { return start(what...); }), flavor_of(call),
             finish_};
   }
@@ -76,6 +86,7 @@ class Callee {
   PythonRRef remote(const Invocation& invocation, std::optional<int> max_concurrency) {
     const OutgoingCall call(request(invocation, Delivery::kKeep), invocation.timeout,
                             max_concurrency);
+    const ProfiledRange range([&] { return range_name("remote", call); });
     RRef kept = call.start([this](const auto&... what) {
       return through_ ? through_->rref.remote(what...) : farcall::remote(worker_, what...);
     });
@@ -99,21 +110,39 @@ class Callee {
   }
 
   Request request(const Invocation& invocation, Delivery delivery) {
-    const auto& [function, args, kwargs, timeout] = invocation;
     const nb::object recorder = current_recorder();
-    if (!recorder) return make_request(function, args, kwargs);
+    Request made = recorder ? recorded_request(recorder, invocation, delivery)
+                            : make_request(invocation.function, invocation.args, invocation.kwargs);
+    if (invocation.label) relabel(made, utf8(invocation.label));
+    return made;
+  }
+
+  Request recorded_request(nb::handle recorder, const Invocation& invocation, Delivery delivery) {
+    const auto& [function, args, kwargs, timeout, label] = invocation;
     const WorkerInfo to = without_gil([&] { return current_worker()->info(worker_); });
     const nb::object rewritten =
         call(recorder.attr("rewrite"), nb::cast(to), function, as_tuple(args), as_keywords(kwargs),
              nb::bool_(delivery == Delivery::kKeep), nb::bool_(through_ != nullptr));
     if (!rewritten[3].is_none()) finish_ = rewritten[3];
-    return make_request(rewritten[0], rewritten[1], rewritten[2]);
+    Request made = make_request(rewritten[0], rewritten[1], rewritten[2]);
+    if (!label && !function.is(rewritten[0])) relabel(made, utf8(label_of(function)));
+    return made;
+  }
+
+  // In the form of torch's own.
+  std::string range_name(const char* mode, const OutgoingCall& call) const {
+    return without_gil([&] {
+      const std::shared_ptr<Worker> worker = current_worker();
+      return mode + ('#' + call.label()) + '(' + worker->info().name + " -> " +
+             worker->info(worker_).name + ')';
+    });
   }
 
   TensorFlavor flavor_of(const OutgoingCall& call) const {
     return through_ ? std::max(through_->flavor, call.flavor()) : call.flavor();
   }
 
+  const CallBeginning beginning_;
   const WorkerName worker_;
   const PythonRRef* through_ = nullptr;
   nb::object finish_;  // What the recorder has to do to the reply, if anything.
@@ -135,9 +164,10 @@ PythonRRef remote(nb::handle to, nb::handle function, nb::handle args, nb::handl
 }
 
 nb::object call_on_value(const nb::str& mode, const PythonRRef& rref, nb::handle function,
-                         nb::handle args, nb::handle kwargs, double timeout) {
+                         nb::handle args, nb::handle kwargs, double timeout, nb::handle label) {
   Callee callee(rref);
-  const Invocation invocation{function, args, kwargs, timeout};
+  const Invocation invocation{function, args, kwargs, timeout,
+                              label.is_none() ? nb::handle() : label};
   if (utf8(mode) == "rpc_sync") return callee.rpc_sync(invocation);
   if (utf8(mode) == "rpc_async") return nb::cast(callee.rpc_async(invocation));
   if (utf8(mode) == "remote") return nb::cast(callee.remote(invocation, std::nullopt));
@@ -154,7 +184,9 @@ nb::list rpc_broadcast(nb::handle to, nb::handle function, nb::handle args, nb::
     }
     return futures;
   }
+  const CallBeginning beginning;
   const OutgoingCall call(make_request(function, args, kwargs), timeout);
+  const ProfiledRange range([&] { return "rpc_broadcast#" + call.label(); });
   for (Future& reply : call.start(
            [&](const auto&... what) { return farcall::rpc_broadcast(workers.names, what...); })) {
     futures.append(PythonFuture(std::move(reply), call.flavor()));
@@ -184,7 +216,7 @@ void bind_calls(nb::module_& module) {
             "As rpc_async() for each worker of `to`, but the arguments are encoded once.");
   module.def("call_on_value", call_on_value, nb::arg("mode"), nb::arg("rref"), nb::arg("func"),
              nb::arg("args") = nb::none(), nb::arg("kwargs") = nb::none(),
-             nb::arg("timeout") = -1.0);
+             nb::arg("timeout") = -1.0, nb::arg("label") = nb::none());
 }
 
 }  // namespace farcall::detail::py

@@ -4,6 +4,7 @@
 #include "farcall/python/bindings.h"
 #include "farcall/python/errors.h"
 #include "farcall/python/gil.h"
+#include "farcall/python/profiler.h"
 #include "farcall/python/recorder.h"
 #include "farcall/python/streams.h"
 #include "farcall/python/to_python.h"
@@ -53,7 +54,10 @@ bool PythonFuture::done() const {
 }
 
 nb::object PythonFuture::wait() {
-  if (!future_.state()->done()) without_gil([&] { future_.wait_until(kNever); });
+  if (!future_.state()->done()) {
+    const ProfiledRange range([] { return "rpc_wait"; });
+    without_gil([&] { future_.wait_until(kNever); });
+  }
   return value();
 }
 

@@ -31,6 +31,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param): nano
   bind_rref(module);
   bind_calls(module);
   bind_runner(module);
+  bind_seeing(module);
   bind_stored(module);
   module.def("torch_is_imported", torch_is_imported);
   module.def("torch_uses_cuda", torch_uses_cuda);

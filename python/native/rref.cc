@@ -6,6 +6,7 @@
 #include "farcall/python/future.h"
 #include "farcall/python/gil.h"
 #include "farcall/python/live_object.h"
+#include "farcall/python/profiler.h"
 #include "farcall/python/recorder.h"
 #include "farcall/python/streams.h"
 #include "farcall/python/to_python.h"
@@ -30,6 +31,7 @@ nb::object fetch(const PythonRRef& self, Fetch get_value) {
 
 nb::object to_here(const PythonRRef& self, double seconds) {
   const std::optional<Duration> timeout = to_timeout(seconds);
+  const ProfiledRange range([&] { return "to_here#(" + self.rref.owner().name + ')'; });
   if (const nb::object recorder = current_recorder(); recorder && !self.rref.is_owner()) {
     return call(recorder.attr("fetch"), nb::find(self), nb::float_(seconds));
   }

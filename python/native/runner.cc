@@ -9,6 +9,7 @@
 #include "farcall/python/to_python.h"
 #include "farcall/python/torch.h"
 #include "farcall/rpc/call.h"
+#include "farcall/rpc/call_label.h"
 #include "farcall/rpc/python_runner.h"
 
 namespace farcall::detail::py {
@@ -49,7 +50,7 @@ nb::object run_handler(std::string_view name, const List& args, const Dict& kwar
     if (args.size() == 1) return apply(call[0], pickled_args, call[2]);
     return apply(call[0], to_python.tuple({args.begin(), args.end() - 1}) + pickled_args, call[2]);
   }
-  const nb::object function = resolve_name(name);
+  const nb::object function = resolve_name(name.substr(0, name.find(kLabelMark)));
   const nb::object tuple = to_python.tuple(args);
   return apply(function, tuple, kwargs.empty() ? nb::none() : to_python.dict(kwargs));
 }

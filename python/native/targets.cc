@@ -11,6 +11,7 @@
 #include "farcall/python/local_call.h"
 #include "farcall/python/to_python.h"
 #include "farcall/python/torch.h"
+#include "farcall/rpc/call_label.h"
 
 namespace farcall::detail::py {
 namespace {
@@ -47,10 +48,8 @@ Request python_request(nb::handle function, nb::handle args, nb::handle kwargs) 
       return {std::move(target), std::move(*arguments)};
     }
   }
-  const nb::object name = nb::getattr(function, "__qualname__", nb::handle());
-  const nb::str label = name ? nb::str(name) : nb::inst_name(function);
-  return {std::make_shared<const Target>(TargetKind::kPython,
-                                         std::string(kPickledCall).append(utf8(label))),
+  return {std::make_shared<const Target>(
+              TargetKind::kPython, std::string(kPickledCall).append(utf8(label_of(function)))),
           {.args = {to_pickle(nb::make_tuple(function, args, kwargs))}}};
 }
 
@@ -138,6 +137,17 @@ nb::object as_keywords(nb::handle kwargs) {
       PyDict_CheckExact(kwargs.ptr()) ? nb::borrow(kwargs) : nb::dict().type()(kwargs);
   if (PyArg_ValidateKeywordArguments(dict.ptr()) == 0) throw nb::python_error();
   return dict;
+}
+
+nb::str label_of(nb::handle function) {
+  const nb::object name = nb::getattr(function, "__qualname__", nb::handle());
+  return name ? nb::str(name) : nb::inst_name(function);
+}
+
+void relabel(Request& request, std::string_view label) {
+  if (request.target->kind() != TargetKind::kPython) return;
+  request.target = std::make_shared<const Target>(
+      TargetKind::kPython, (request.target->name() + kLabelMark).append(label));
 }
 
 Request make_request(nb::handle function, nb::handle args, nb::handle kwargs) {

@@ -9,8 +9,8 @@
 namespace farcall::detail::py {
 
 // A Python target whose name starts like this has as its last argument a Pickle of (function, args,
-// kwargs). The rest of the name is only for messages.
-inline constexpr std::string_view kPickledCall = "pickled ";
+// kwargs). The rest of the name is its label.
+inline constexpr std::string_view kPickledCall = "pickled\n";
 
 // A call in the runtime's terms.
 struct Request {
@@ -21,6 +21,12 @@ struct Request {
 // The `args` and `kwargs` of rpc_async(), as a tuple, and as a dict or None. They need the GIL.
 nb::object as_tuple(nb::handle args);
 nb::object as_keywords(nb::handle kwargs);
+
+// What people call that function.
+nb::str label_of(nb::handle function);
+
+// Has a Python call shown under another name, in a trace and in the status.
+void relabel(Request& request, std::string_view label);
 
 // From the `func`, `args` and `kwargs` of rpc_async(). Needs the GIL.
 Request make_request(nb::handle function, nb::handle args, nb::handle kwargs);

@@ -80,6 +80,9 @@ class ShuffledNetwork::Member final : public detail::Agent {
   std::optional<uint64_t> calls_if_quiet() const override { return std::nullopt; }
   size_t pending_calls() const override { return 0; }
   detail::Traffic traffic() const override { return {}; }
+  detail::CallCounts call_counts() const override { return {}; }
+  detail::Activity activity() const override { return {}; }
+  void publish_status(std::function<Dict()>) override {}
   std::vector<int> callers() const override { return {}; }
   std::vector<Future> unanswered_calls() const override { return {}; }
   std::vector<Future> stop_calling(int) override { return {}; }

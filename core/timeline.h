@@ -1,0 +1,82 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "farcall/core/error.h"
+#include "farcall/core/time.h"
+
+// What FARCALL_TRACE records: the moments at which calls and compiles take each step. They are not
+// paired up here, so that the file shows a call that never ends. Usable from any thread.
+namespace farcall::detail {
+
+// The numbers are in the files, which python/farcall/_trace/records.py reads.
+enum class Step : uint8_t {
+  // A caller's. The first has the callee's name, a null byte and the target as its text, and
+  // the request's bytes as its amount.
+  kMade,
+  kEncoded,
+  kSent,      // From here on, nothing that the caller does holds it back.
+  kAnswered,  // The reply has been read. The amount is bytes.
+  kSettled,   // The amount is a traced_outcome().
+
+  // A callee's.
+  kArrived,  // As kMade, with the caller's name.
+  kStarted,
+  kFinished,  // As kSettled.
+  kReplied,
+
+  // The text is the script's name and the amount the stage, and for the last one the outcome.
+  kCompileAsked,
+  kCompileAnswered,
+  kCompileEnded,
+
+  kNamed,    // The text is the name of a worker of this process.
+  kDropped,  // The amount is how many steps, because the disk was too slow.
+};
+
+extern std::atomic<bool> timeline_is_on;
+inline bool tracing() { return timeline_is_on.load(std::memory_order_relaxed); }
+
+// Begins to record, if FARCALL_TRACE names a folder. It reads the environment, and only warns if it
+// cannot write there. `worker` may be empty.
+void trace_if_asked(std::string_view worker = {});
+
+// Writes what has been recorded, which otherwise happens ten times a second and at exit.
+void flush_timeline();
+
+void record_step(Step step, uint64_t id, Deadline at, uint64_t amount, std::string_view text = {});
+
+inline void trace(Step step, uint64_t id, uint64_t amount = 0, std::string_view text = {}) {
+  if (tracing()) [[unlikely]] {
+    record_step(step, id, Clock::now(), amount, text);
+  }
+}
+
+inline uint64_t traced_outcome(const std::optional<Error>& error) {
+  return error ? 1 + static_cast<uint64_t>(error->kind()) : 0;
+}
+
+// Marks where this thread begins to make a call, which has no id until it is encoded. The outermost
+// one counts.
+class CallBeginning {
+ public:
+  CallBeginning() : is_outermost_(tracing() && begin()) {}
+  ~CallBeginning() {
+    if (is_outermost_) take({});
+  }
+  CallBeginning(const CallBeginning&) = delete;
+  CallBeginning& operator=(const CallBeginning&) = delete;
+
+  // That moment, once.
+  static Deadline take(Deadline otherwise);
+
+ private:
+  static bool begin();
+
+  const bool is_outermost_;
+};
+
+}  // namespace farcall::detail
