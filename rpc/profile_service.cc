@@ -2,18 +2,23 @@
 
 #include <fmt/core.h>
 
+#include "farcall/core/future_state.h"
 #include "farcall/core/log.h"
 
 namespace farcall::detail {
 namespace {
 
 constexpr const char* kProfileService = "farcall.profile";
-constexpr std::chrono::seconds kFetchPatience{5};
+constexpr std::chrono::seconds kPatience{5};
 
-// The name travels beside the text, since JSON would mend one that is not UTF-8.
+// The name travels beside the text, since JSON would mend one that is not UTF-8. News is no
+// housekeeping, so that a graceful shutdown waits for it.
 Future exchange(Agent& agent, int peer, const jit::Profile& news) {
-  return call_service(agent, peer, kProfileService,
-                      {Bytes{news.name.text}, jit::write_profile(news)});
+  const List args{Bytes{news.name.text}, jit::write_profile(news)};
+  Future answer = agent.call(peer, encode_request(builtin(kProfileService), args, {}),
+                             {.timeout = kPatience, .housekeeping = news.functions.empty()});
+  answer.state()->mark_read();
+  return answer;
 }
 
 }  // namespace
@@ -42,7 +47,7 @@ jit::ProfileMirror mirror_profiles(const std::shared_ptr<Agent>& agent, int own_
     for (const int peer : living->directory().serials_of(names)) exchange(*living, peer, news);
   };
   jit::ProfileMirror mirror{{}, send};
-  const Deadline deadline = deadline_after(kFetchPatience);
+  const Deadline deadline = deadline_after(kPatience);
   for (const Future& answer : answers) {
     if (!answer.wait_until(deadline)) answer.cancel();
     try {

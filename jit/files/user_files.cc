@@ -21,7 +21,8 @@ constexpr size_t kHintLength = 40;
 
 // A write takes milliseconds, so the writer of a draft that is so old has been killed.
 constexpr std::chrono::minutes kLifeOfADraft{10};
-constexpr std::string_view kDraftMark = ".json.draft-";
+constexpr std::string_view kDraftMark = ".farcall-draft-";
+constexpr size_t kDraftDigits = 8;
 
 // Once for each folder, since that may hold thousands of files.
 void remove_abandoned_drafts(const std::filesystem::path& folder) {
@@ -37,7 +38,7 @@ void remove_abandoned_drafts(const std::filesystem::path& folder) {
        file.increment(error)) {
     const std::string name = file->path().filename();
     const size_t mark = name.rfind(kDraftMark);
-    if (mark == std::string::npos ||
+    if (mark == std::string::npos || name.size() != mark + kDraftMark.size() + kDraftDigits ||
         name.find_first_not_of("0123456789abcdef", mark + kDraftMark.size()) != std::string::npos) {
       continue;
     }
@@ -83,7 +84,7 @@ std::optional<std::string> read_file(const std::string& path) {
 
 void write_file(const std::string& path, std::string_view contents) {
   remove_abandoned_drafts(std::filesystem::path(path).parent_path());
-  const std::string draft = fmt::format("{}.draft-{:x}", path, std::random_device()());
+  const std::string draft = fmt::format("{}{}{:08x}", path, kDraftMark, std::random_device()());
   const Fd file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!file) throw errno_error("making a file");
   try {

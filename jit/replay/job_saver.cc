@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <random>
 
 #include "farcall/core/environment.h"
@@ -49,6 +50,8 @@ std::string JobSaver::save_if_asked() const {
   try {
     if (!asked_folder_.empty()) return save(asked_folder_, true);
   } catch (const Error& error) {
+    static std::atomic<bool> has_warned{false};
+    if (has_warned.exchange(true)) return {};
     log_warning(fmt::format("a compile job is not saved in '{}', which FARCALL_SAVE_ARGS names: {}",
                             asked_folder_, error.what()));
   }
@@ -68,9 +71,10 @@ std::string JobSaver::save_after_failure() const {
 }
 
 SavedMeanwhile::SavedMeanwhile(const std::string& function, const Trace& trace, Device device,
-                               const DeviceLimits& limits) {
+                               const DeviceLimits& limits,
+                               const std::function<ShapeState()>& inputs) {
   if (folder_asked_for().empty()) return;
-  auto record = std::make_shared<const CompileRecord>(function, ShapeState(), trace, device,
+  auto record = std::make_shared<const CompileRecord>(function, inputs(), trace, device,
                                                       platform_for(device).target(device), limits);
   path_ = JobSaver(std::move(record), 1).save_if_asked();
 }

@@ -29,8 +29,9 @@ class JobSaver {
 // So a crash while it is being fused leaves that behind.
 class SavedMeanwhile {
  public:
-  SavedMeanwhile(const std::string& function, const Trace& trace, Device device,
-                 const DeviceLimits& limits);
+  SavedMeanwhile(
+      const std::string& function, const Trace& trace, Device device, const DeviceLimits& limits,
+      const std::function<ShapeState()>& inputs = [] { return ShapeState(); });
   ~SavedMeanwhile();
   SavedMeanwhile(const SavedMeanwhile&) = delete;
   SavedMeanwhile& operator=(const SavedMeanwhile&) = delete;

@@ -106,14 +106,22 @@ std::vector<Fixed> fixed_for(const Fusion& fusion, const std::vector<Fixed>& sav
   return all;
 }
 
-std::vector<Replay::Pass> passes_of(Trace trace, const Fusion& fusion) {
-  std::vector<Replay::Pass> passes{{"trace", to_string(trace)}};
-  for (const TracePass& pass : trace_passes()) {
-    pass.run(trace);
-    passes.push_back({std::string(pass.name), to_string(trace)});
+// A failure shows the last IR, since it leaves no result to read that from.
+Fusion fuse_in_steps(const CompileRecord& record, std::vector<Replay::Pass>& passes) {
+  Trace trace = record.trace;
+  passes.push_back({"trace", to_string(trace)});
+  try {
+    for (const TracePass& pass : trace_passes()) {
+      pass.run(trace);
+      passes.push_back({std::string(pass.name), to_string(trace)});
+    }
+    Fusion fusion = fuse(record.trace, record.limits);
+    passes.push_back({"fuse", to_string(fusion)});
+    return fusion;
+  } catch (const Error& error) {
+    throw Error(error.kind(),
+                fmt::format("{}\n== {}\n{}", error.what(), passes.back().name, passes.back().ir));
   }
-  passes.push_back({"fuse", to_string(fusion)});
-  return passes;
 }
 
 std::string text_of(const Schedule& schedule) {
@@ -156,7 +164,7 @@ Replay replay_text(std::string_view text, const ReplayOptions& options) {
   Replay result{record.function, options.stage != 0 ? options.stage : saved_stage, version};
   Overrides overrides(options.overrides);
   override_machine(record, overrides);
-  const Fusion fusion = fuse(record.trace, record.limits);
+  const Fusion fusion = fuse_in_steps(record, result.passes);
   StageJob stage =
       job_for_stage(result.stage, fusion,
                     fixed_for(fusion, record.fixed, overrides.truth("dynamic")), record.target);
@@ -165,7 +173,6 @@ Replay replay_text(std::string_view text, const ReplayOptions& options) {
   for (const Routine& routine : stage.job.routines) validate(routine);
 
   const Platform& platform = platform_for(record.target);
-  result.passes = passes_of(record.trace, fusion);
   result.source = platform.generate(stage.job.routines, record.target);
   if (!options.build && !options.run) return result;
   const std::string code = platform.build(result.source, record.target, kCompileTimeout);

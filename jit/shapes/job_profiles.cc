@@ -51,19 +51,21 @@ void warn_once(const std::string& text) {
   if (is_new) log_warning(text);
 }
 
-void save_postponed() {
-  Postponed& postponed = per_process<Postponed>();
-  std::unique_lock lock(shared_mutex());
-  const auto functions = std::exchange(postponed.functions, {});
-  postponed.due = kNever;
-  lock.unlock();
-  for (const auto& [key, function] : functions) remember_shapes(key, function);
+void save(const std::string& key, const FunctionProfile& function) {
+  const auto setting = current_setting();
+  for (const ProfileName& name : profiles_of_this_job(setting->rank)) {
+    Profile news{name, {{key, function}}};
+    if (!name.rank) news.functions[key].variants.clear();
+    if (setting->mirror.send && setting->generation == fork_generation())
+      setting->mirror.send(news);
+    exchange_profile(ProfileFolder::of_this_user(), news);
+  }
 }
 
 void save_postponed_at_exit() {
   set_interrupt_check(nullptr);  // Python has ended.
   try {
-    save_postponed();
+    save_postponed_shapes();
   } catch (const std::exception& error) {
     log_warning(error.what());
   }
@@ -79,7 +81,7 @@ std::vector<ProfileName> profiles_of_this_job(int64_t rank) {
 }
 
 void set_profile_rank(int64_t rank, ProfileMirror mirror) {
-  save_postponed();
+  save_postponed_shapes();
   auto setting = std::make_shared<const Setting>(rank, std::move(mirror));
   const std::lock_guard lock(shared_mutex());
   shared().setting.swap(setting);
@@ -105,14 +107,7 @@ void remember_shapes(const std::string& key, const FunctionProfile& function) {
   std::unique_lock lock(shared_mutex());
   postponed.functions.erase(key);
   lock.unlock();
-  const auto setting = current_setting();
-  for (const ProfileName& name : profiles_of_this_job(setting->rank)) {
-    Profile news{name, {{key, function}}};
-    if (!name.rank) news.functions[key].variants.clear();
-    if (setting->mirror.send && setting->generation == fork_generation())
-      setting->mirror.send(news);
-    exchange_profile(ProfileFolder::of_this_user(), news);
-  }
+  save(key, function);
 }
 
 void postpone_shapes(const std::string& key, FunctionProfile function) {
@@ -125,9 +120,18 @@ void postpone_shapes(const std::string& key, FunctionProfile function) {
   if (postponed.due.load() == kNever) postponed.due = deadline_after(kPostponement);
 }
 
+void save_postponed_shapes() {
+  Postponed& postponed = per_process<Postponed>();
+  std::unique_lock lock(shared_mutex());
+  const auto functions = std::exchange(postponed.functions, {});
+  postponed.due = kNever;
+  lock.unlock();
+  for (const auto& [key, function] : functions) save(key, function);
+}
+
 void save_postponed_shapes_if_due() {
   const Deadline due = per_process<Postponed>().due;
-  if (due != kNever && Clock::now() >= due) save_postponed();
+  if (due != kNever && Clock::now() >= due) save_postponed_shapes();
 }
 
 Profile exchange_profile(const ProfileFolder& folder, const Profile& news) {

@@ -13,7 +13,7 @@ inline bool job_has_profiles() { return !profiles_of_this_job(0).empty(); }
 // Where they are kept besides this machine's disk.
 struct ProfileMirror {
   std::vector<Profile> fetched;
-  std::function<void(const Profile& news)> send;  // It must not wait.
+  std::function<void(const Profile& news)> send;  // It waits for no answer.
 };
 
 // Until the first call the rank is 0, and there is no mirror.
@@ -29,9 +29,10 @@ Recalled recall_shapes(const std::string& key);
 // It is on disk when this returns, so that a job which is killed keeps it.
 void remember_shapes(const std::string& key, const FunctionProfile& function);
 
-// For what may change with every call. It is saved at exit, or by the first
-// save_postponed_shapes_if_due() that comes a second later.
+// For what may change with every call. It is saved at exit, by the second of these, or by the third
+// once a second has passed.
 void postpone_shapes(const std::string& key, FunctionProfile function);
+void save_postponed_shapes();
 void save_postponed_shapes_if_due();
 
 // For a mirror: has `folder` learn the news, and returns that profile. With no news, it just reads.

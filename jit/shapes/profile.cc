@@ -8,6 +8,9 @@ namespace {
 constexpr std::string_view kFormat = "farcall profile";
 constexpr int64_t kVersion = 1;
 
+// Each new value of a captured global makes its own, and nothing tells which are still of use.
+constexpr size_t kMaxKnownVariants = 512;
+
 Dict fields_of(const FunctionProfile& function) {
   Dict fields{{"name", function.name}, {"static", function.is_static}};
   if (function.is_dynamic) fields.emplace_back("dynamic", true);
@@ -55,6 +58,9 @@ void Profile::learn(const Profile& news) {
     functions[key].is_static = function.is_static;
     functions[key].is_dynamic = function.is_dynamic;
     if (function.is_static) functions[key] = function;
+    if (functions[key].variants.size() > kMaxKnownVariants) {
+      functions[key].variants = function.variants;
+    }
   }
 }
 

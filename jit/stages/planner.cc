@@ -46,6 +46,16 @@ ShapeState inputs_of(const std::vector<std::string>& names, const Snapshot& snap
   return inputs;
 }
 
+// For a replay file of a trace that has no kernels yet.
+ShapeState all_inputs_of(const Tracing& tracing, const Snapshot& snapshot) {
+  std::vector<std::string> names = leaf_names(tracing.program, tracing.frame);
+  for (size_t leaf = 0; leaf < names.size(); ++leaf) {
+    const Value& value = *snapshot.leaves[leaf];
+    if (!is_tensor(value) && !is_int_or_float(value)) names[leaf].clear();
+  }
+  return inputs_of(names, snapshot);
+}
+
 // What is to count as dynamic in each leaf.
 std::vector<InputState> leaf_states(const std::vector<std::string>& names, const Snapshot& snapshot,
                                     const ShapeState& state, bool is_all_dynamic) {
@@ -84,7 +94,8 @@ std::shared_ptr<const Plan> Planner::plan(const Frame& frame, const Snapshot& sn
   const Device device = trace.buffers[trace.statements[0].out().buffer].device;
   const Tracing tracing{program_, frame, unrolling, device, platform_for(device).limits(device),
                         fuser_};
-  const SavedMeanwhile saved(program_.signature.name, trace, device, tracing.limits);
+  const SavedMeanwhile saved(program_.signature.name, trace, device, tracing.limits,
+                             [&] { return all_inputs_of(tracing, snapshot); });
   Fusion fusion;
   Variants::Match match;
   std::optional<ShapeState> shapes_to_keep;
@@ -141,7 +152,9 @@ CompileRecord Planner::record_of(const Tracing& tracing, const Snapshot& snapsho
 
 void Planner::report_failure(const Tracing& tracing, const Snapshot& snapshot, const Error& error) {
   if (has_failed_) return;
-  const JobSaver saver(std::make_shared<const CompileRecord>(record_of(tracing, snapshot)), 1);
+  CompileRecord record = record_of(tracing, snapshot);
+  record.inputs = all_inputs_of(tracing, snapshot);
+  const JobSaver saver(std::make_shared<const CompileRecord>(std::move(record)), 1);
   if (has_failed_.exchange(true)) return;
   saver.save_if_asked();
   log_warning(fmt::format("script '{}' cannot be fused, and is slower for it: {}\n{}",

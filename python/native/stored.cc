@@ -63,7 +63,13 @@ void merge_profiles(const std::vector<nb::bytes>& paths, const nb::bytes& name,
   jit::Profile all{{raw(name), rank}};
   for (const nb::bytes& path : paths) all.merge(existing_profile(path));
   const jit::ProfileFolder folder = jit::ProfileFolder::of_this_user();
-  without_gil([&] { folder.change(all.name, [&](jit::Profile& profile) { profile.merge(all); }); });
+  without_gil([&] {
+    folder.change(all.name, [&](jit::Profile& profile) {
+      profile.merge(all);
+      // They were made when less was known, and would keep the job from starting dynamic.
+      for (const auto& [key, function] : all.functions) profile.functions[key].variants.clear();
+    });
+  });
 }
 
 }  // namespace

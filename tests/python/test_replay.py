@@ -90,6 +90,28 @@ def test_options_can_be_overridden():
         rpc.replay(SAMPLE, overrides={"features": "-fplugin=x"})
 
 
+def test_the_command_takes_a_stage_and_options():
+    finished = command(SAMPLE, "--stage", "2", "--set", "block = 4", "--source")
+    assert "stage 2 of attend compiles" in finished.stderr
+    assert finished.stdout == rpc.replay(SAMPLE, stage=2, overrides={"block": 4}).source
+
+
+def test_a_kernel_that_disagrees_with_the_interpreter_fails_the_command(tmp_path, monkeypatch):
+    wrong = tmp_path / "cc"
+    wrong.write_text('#!/bin/sh\ncc -Dexpf=expm1f "$@"\n')
+    wrong.chmod(0o700)
+    monkeypatch.setenv("CC", str(wrong))
+    assert command(SAMPLE, "--set", "features=").returncode == 0
+    finished = command(SAMPLE, "--set", "features=", "--run")
+    assert finished.returncode == 1
+    assert "interpreter" in finished.stderr
+
+
+def test_a_folder_that_cannot_be_written_is_named_once(tmp_path):
+    finished = run_program(tmp_path, PROGRAM, env={"FARCALL_SAVE_ARGS": f"{os.devnull}/jobs"})
+    assert (finished.returncode, finished.stderr.count("is not saved")) == (0, 1)
+
+
 def test_the_ir_and_the_source_are_printed_even_if_the_compiler_fails(monkeypatch):
     monkeypatch.setitem(os.environ, "CC", "false")
     finished = command(SAMPLE, "--ir", "--source")

@@ -270,6 +270,43 @@ def test_the_command_lists_shows_merges_and_clears(machine):
     assert machine.program.exists()
 
 
+def test_a_job_starts_dynamic_from_a_merge_of_static_ones(machine):
+    machine.run("2x3", "a")
+    machine.run("2x4", "b")
+    machine.command("merge", "a", "b", "--into-job", "c")
+    assert machine.run("2x3 2x4 2x5", "c") == "1"
+    machine.command("merge", "a", "--into-job", "c", "--into-rank", "3")
+    (profile,) = json.loads(machine.command("show", "--json", "--rank", "3", "c"))
+    (function,) = profile["functions"].values()
+    assert (profile["rank"], function["inputs"]["x"]["sizes"]) == (3, [2, 3])
+
+
+STRIDES_AND_NUMBERS = """
+import sys, numpy, farcall as rpc
+
+@rpc.script
+def scaled(x, k):
+    return x * k + x.sum(-1, keepdim=True)
+
+def check(word):
+    gap, k = map(int, word.split("x"))
+    x = numpy.arange(5.0 * (8 + gap)).reshape(5, -1)[:, :8]
+    assert numpy.array_equal(scaled(x, k), x * k + x.sum(-1, keepdims=True))
+
+for _ in range(2):
+    list(map(check, sys.argv[2:]))
+    scaled.wait_until_compiled()
+print(scaled.stats()["variants"], scaled.stats()["stage"])
+"""
+
+
+@pytest.mark.parametrize("calls", ["1x2 2x2 3x2 4x2", "1x2 1x3 1x4 1x5"], ids=["stride", "number"])
+def test_strides_and_numbers_become_dynamic_and_start_so_after_a_restart(machine, calls):
+    machine.program.write_text(STRIDES_AND_NUMBERS)
+    assert machine.run(calls, "a") == "2 2"
+    assert machine.run(calls.split(maxsplit=2)[2], "a") == "1 2"
+
+
 WRITER = """
 import itertools, linecache, resource, signal, sys, numpy, farcall as rpc
 
@@ -315,7 +352,7 @@ def test_sixteen_writers_of_which_some_are_killed_lose_nothing_that_was_learned(
         for writer in writers:
             writer.kill()
     assert [writer.returncode for writer in writers[3:]] == [-signal.SIGXFSZ] * 3 + [0] * 10
-    drafts = machine.folder.glob("profiles/team-*.draft-*")
+    drafts = machine.folder.glob("profiles/team-*.farcall-draft-*")
     assert [draft.stat().st_size for draft in drafts].count(100) == 3
     (profile,) = json.loads(machine.command("show", "--json", "team"))
     assert len(learned) >= 86
@@ -325,12 +362,17 @@ def test_sixteen_writers_of_which_some_are_killed_lose_nothing_that_was_learned(
 def test_a_draft_goes_once_its_writer_cannot_be_alive(machine):
     folder = machine.folder / "profiles"
     folder.mkdir()
-    ages = {"a.json.draft-1f": 3600, "a.json.draft-2f": 0, "a.json.draft-of-mine": 3600}
+    ages = {
+        "a.json.farcall-draft-0000001f": 3600,
+        "a.json.farcall-draft-0000002f": 0,
+        "a.json.farcall-draft-of-mine!": 3600,
+        "notes.json.draft-20241225": 3600,
+    }
     for name, age in ages.items():
         (folder / name).touch()
         os.utime(folder / name, (time.time() - age,) * 2)
     machine.run("2x3", "a")
-    assert [(folder / name).exists() for name in ages] == [False, True, True]
+    assert [(folder / name).exists() for name in ages] == [False, True, True, True]
 
 
 @rpc.script
@@ -359,6 +401,25 @@ def test_compile_workers_keep_each_ranks_profile_for_a_job_on_other_hosts(machin
         for rank, variants in {1: 1, 0: 2}.items():
             group.run(rank, move_to_a_new_host, machine.folder / "second")
             assert group.run(rank, count_variants, 5, 6) == variants
+
+
+@rpc.script(dynamic=False)
+def tripled(x):
+    return x * 3
+
+
+def call_static(*lengths):
+    for length in lengths:
+        tripled(numpy.ones(length))
+
+
+def test_compile_workers_have_the_newest_static_shapes_and_the_shared_ones_by_shutdown(machine):
+    env = {"FARCALL_CACHE_DIR": str(machine.folder), "FARCALL_JOB_ID": "job"}
+    env["FARCALL_SHARED_PROFILE"] = "team"
+    with Group(2, rpc.Options(compile_workers=["worker1"]), env=env, preload=("numpy",)) as group:
+        group.run(0, move_to_a_new_host, machine.folder / "first")
+        group.run(0, call_static, 2, 4, 2)
+    assert (machine.sizes("job"), machine.sizes("team")) == ([2], ["dynamic"])
 
 
 @pytest.mark.parametrize("dynamic", [True, None])

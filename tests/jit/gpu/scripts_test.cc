@@ -6,10 +6,12 @@
 #include "farcall/jit/codegen/compile_job.h"
 #include "farcall/jit/codegen/compiler.h"
 #include "farcall/jit/codegen/platform.h"
+#include "farcall/jit/replay/replay.h"
 #include "farcall/jit/script_function.h"
 #include "tests/cuda/fake_toolkit.h"
 #include "tests/jit/gpu/emulated_gpu.h"
 #include "tests/jit/tensors.h"
+#include "tests/rendezvous/surroundings.h"
 #include "tests/support/throws_error.h"
 
 namespace farcall::test {
@@ -284,6 +286,32 @@ TEST_F(GpuScriptTest, AnOperatorsKernelIsKeptInTheCache) {
   }
   gpu_compiler.folder.reset();
   std::filesystem::remove_all(folder);
+}
+
+TEST_F(GpuScriptTest, OneDynamicVariantServesEverySizeAndItsJobsReplay) {
+  const ScratchFolder saved;
+  const ScopedVariable variable("FARCALL_SAVE_ARGS", saved.path());
+  gpu_compiler.is_on = true;
+  const std::string text = "(x, k): return x * k - x.sum(-1, keepdim=True)";
+  const auto script = define(text);
+  const auto stage_for = [&](int64_t rows, int64_t length) {
+    const Value x = sample({rows, length});
+    const Value result = script->call({mirrored(x, kGpu), length}, {}).wait();
+    EXPECT_TRUE(
+        same_value(define(text)->run({x, length}, {}), mirrored(result, Device::cpu()), 1e-4));
+    return script->stats().stage;
+  };
+  stage_for(4, 40);
+  stage_for(5, 43);
+  ASSERT_TRUE(script->wait_until_compiled(Clock::now() + 2min));
+  for (const int64_t length : {35, 47, 61}) EXPECT_EQ(stage_for(length % 5 + 2, length), 2);
+  EXPECT_EQ(script->stats().variants, 2);
+
+  int on_gpu = 0;
+  for (const auto& file : std::filesystem::directory_iterator(saved.path())) {
+    on_gpu += replay(file.path(), {.build = false}).source.find("__global__") != std::string::npos;
+  }
+  EXPECT_EQ(on_gpu, 4);
 }
 
 TEST_F(GpuScriptTest, ANumberInAHostTensorMeetsAGpuTensor) {
