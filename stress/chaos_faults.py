@@ -1,11 +1,15 @@
 """The faults of the chaos trial, and how the group is made whole again."""
 
+import contextlib
+import os
 import random
+import signal
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import farcall as rpc
@@ -82,7 +86,13 @@ class Faults:
         self._group.kill(self._doom("is killed"))
 
     def _kill_and_restart(self) -> None:
+        """It alone, to see that its children go by themselves. The group would end them."""
         rank = self._doom("is killed")
+        pid = self._group.pid(rank)
+        family = _running_descendants(pid)
+        os.kill(pid, signal.SIGKILL)
+        member.await_none(lambda: list(filter(_is_running, family)), f"{rank} has left behind")
+        self._group.kill(rank)
         self._group.restart(rank)
         self.join(rank)
 
@@ -169,6 +179,22 @@ class Faults:
 
     def _note(self, event: str) -> None:
         self.history.append(f"{time.monotonic():.3f}: {event}, of {self.up}")
+
+
+def _running_descendants(pid: int) -> list[int]:
+    children: list[int] = []
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                children += map(int, (thread / "children").read_text().split())
+    return [each for child in children for each in (child, *_running_descendants(child))]
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
 
 
 def results(futures: list[Future[Any]]) -> list[Any]:

@@ -19,6 +19,7 @@ from stress.trial import Figure, Settings, require
 # The program's own, the loop, the leader, the watchdog, and one for each handler or callback that
 # may run at once.
 _MAX_THREADS = 4 + 2 * 16
+_SPARE_THREADS = 8  # On a busy machine, a leader that is descheduled seems slow, and is replaced.
 
 
 @dataclass(frozen=True)
@@ -70,4 +71,5 @@ def run(settings: Settings) -> Iterator[Figure]:
             yield Figure(f"{name} descriptors per peer", descriptors)
             yield Figure(f"{name} threads of the median worker", group.threads)
             yield Figure(f"{name} threads of the worker with most", group.most_threads)
-            require(group.most_threads <= _MAX_THREADS, "threads grow with the group")
+            require(group.most_threads <= _MAX_THREADS, "a worker has too many threads")
+            require(group.threads <= pair.threads + _SPARE_THREADS, "threads grow with the group")

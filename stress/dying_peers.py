@@ -19,7 +19,7 @@ def run(settings: Settings) -> Iterator[Figure]:
             command.append("--gtest_filter=*Ring*")
         else:
             env["FARCALL_FAULT_STRIDE"] = "1"
-        finished = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True)
+        finished = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, timeout=1800)
         require(finished.returncode == 0, finished.stdout)
         suites = json.loads(results.read_text())["testsuites"]
     for suite in suites:

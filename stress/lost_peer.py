@@ -78,7 +78,9 @@ def measure(group: Group, fault: Fault, repeats: int, stagger_seconds: float = 0
 
 def run(settings: Settings) -> Iterator[Figure]:
     for link in LINKS:
-        with Group(_SIZE, options_for(link), dynamic=True) as group:
+        options = options_for(link)
+        options.heartbeat_timeout = 0  # So that only the death itself can end a call in time.
+        with Group(_SIZE, options, dynamic=True) as group:
             seconds = measure(group, kill, 2 if settings.short else 50)
         name = f"{link}: a killed peer's calls fail after"
         yield Figure(f"{name}, median", 1000 * statistics.median(seconds), "ms")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import select
 import socket
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -49,7 +50,11 @@ def started(command: Sequence[str], size: int, *arguments: str) -> Iterator[list
 
 
 def next_lines(processes: list[Process]) -> list[str]:
-    lines = [process.stdout.readline() for process in processes if process.stdout]
+    lines = []
+    for rank, process in enumerate(processes):
+        assert process.stdout
+        require(select.select([process.stdout], [], [], _PATIENCE_SECONDS)[0], f"{rank} hangs")
+        lines.append(process.stdout.readline())
     require(all(lines), "a worker has ended early")
     return lines
 

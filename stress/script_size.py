@@ -25,6 +25,7 @@ Lines = list[str]
 _ROOT = Path(__file__).parent.parent
 _ROOM_BYTES = 1 << 30  # Of address space, beyond what the imports have taken.
 _SHORT, _LONG = 100, 1000
+_TABLE = tuple(range(10_000))
 
 
 def _each(count: int, *patterns: str) -> Lines:
@@ -37,6 +38,7 @@ STYLES: dict[str, Callable[[int], Lines]] = {
     "branches on a number": lambda n: _each(n // 2, "if k > {i} % 7:", "    x = x + {i}"),
     "branches on data": lambda n: _each(n // 2, "if x.sum() > -{i}:", "    x = x + {i}"),
     "loops": lambda n: _each(n // 2, "for _ in range(k):", "    x = x + {i}"),
+    "uses of a large global": lambda n: _each(n, "x = x + TABLE[{i}]"),
     "variables": lambda n: _each(n // 2, "v{i} = x + {i}") + _each(n // 2, "x = x + v{i}"),
     "variables and branches on data": lambda n: (
         _each(n // 3, "v{i} = x + {i}") + _each(n // 3, "if x.sum() > 0:", "    x = x + v{i}")
@@ -67,6 +69,11 @@ def _fanning_out(helper: Lines, calls: int) -> Any:
     return function_of("f", _each(calls, "x = g(x, k)"), g=rpc.script(function_of("g", helper)))
 
 
+def _calling_many(count: int) -> Any:
+    helpers = {f"g{i}": rpc.script(function_of(f"g{i}", [])) for i in range(count)}
+    return function_of("f", _each(count, "x = g{i}(x, k)"), "x, k", **helpers)
+
+
 # What the refusal must say, and the function.
 TOO_LARGE: dict[str, tuple[str, Callable[[], Any]]] = {
     "text": ("1 MiB", lambda: function_of("f", _each(3000, "x = x  # " + "." * 1000))),
@@ -80,10 +87,11 @@ TOO_LARGE: dict[str, tuple[str, Callable[[], Any]]] = {
         lambda: _fanning_out(["k = max(" + "0," * 1000 + ")"], 3000),
     ),
     "a global": ("2 million items", lambda: function_of("f", ["k = T"], T=_doubled_tuple(30))),
-    "uses of a global": (
+    "uses of a string": (
         "2 million items",
-        lambda: function_of("f", _each(1000, "k = T"), T=(0,) * 10_000),
+        lambda: function_of("f", _each(1000, "k = T"), T="." * 100_000),
     ),
+    "other scripts": ("1000 scripts", lambda: _calling_many(1000)),
     "variables across branches": (
         "too many variables",
         lambda: function_of("f", _each(4000, "v{i} = -x") + _each(4000, "if k: x = v{i}")),
@@ -110,7 +118,7 @@ def _seconds(action: Callable[[], Any]) -> float:
 
 
 def _costs(style: str, name: str, lines: int) -> dict[str, float]:
-    function = function_of(name, STYLES[style](lines))
+    function = function_of(name, STYLES[style](lines), TABLE=_TABLE)
     made = []
     before = _status_bytes("VmRSS")
     costs = {"define": _seconds(lambda: made.append(rpc.script(function)))}

@@ -58,6 +58,9 @@ void Hub::on_end(LineId line, Fate fate) {
   if (fate != Fate::kEstranged) return ledger_.bury(known->second, fate);
   // If only some have given up on a hub that was frozen, carrying on would split the group.
   ledger_.bury_all_others(fate);
+}
+
+void Hub::turn_applicants_away() {
   for (const Applicant& each : std::exchange(applicants_, {})) lines_.hang_up(each.line);
 }
 

@@ -28,6 +28,7 @@ class Hub {
   void on_gone(int serial);
 
   bool has_report_from(int serial) const { return followers_.contains(serial); }
+  void turn_applicants_away();
   void disband();
 
   // Says goodbye as soon as all can be told.

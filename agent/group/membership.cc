@@ -57,7 +57,8 @@ void Membership::leave() {
 }
 
 void Membership::on_note(LineId line, int dialler, const Note& note) {
-  if (is_outcast_) return lines_.hang_up(line);  // So that a newcomer looks for the others.
+  if (is_outcast()) return lines_.hang_up(line);  // So that a newcomer looks for the others.
+  if (line == hub_line_ || ledger_.table().live.contains(dialler)) was_given_up_ = false;
   if (note.kind == Kind::kInquiry && state_ != State::kOutside) return answer_inquiry(line);
   if (state_ == State::kOver) return;
   if (line == hub_line_) return on_note_from_hub(note);
@@ -94,9 +95,10 @@ void Membership::fail_to_enter(const Error& error) {
 }
 
 void Membership::on_gone(int serial, Fate fate) {
-  if (fate == Fate::kEstranged && ledger_.table().live.size() == 1) is_outcast_ = true;
+  if (fate == Fate::kEstranged) was_given_up_ = true;
   household_.on_gone(serial, fate);
   if (hub_) hub_->on_gone(serial);
+  if (hub_ && is_outcast()) hub_->turn_applicants_away();
   lines_.hang_up_on(serial);
   end_probe(serial);
   failed_probes_.erase(serial);

@@ -45,6 +45,9 @@ class Membership final : public Lines::Listener {
     Note note;
   };
 
+  // The group goes on without it, so it must not start a second one.
+  bool is_outcast() const { return was_given_up_ && ledger_.table().live.size() == 1; }
+
   void enter();
   void fail_to_enter(const Error& error);
   void on_gone(int serial, Fate fate);
@@ -69,7 +72,7 @@ class Membership final : public Lines::Listener {
   Ledger ledger_;
   State state_ = State::kOutside;
   bool is_fixed_ = false;
-  bool is_outcast_ = false;  // Alone, and told that the group goes on without it.
+  bool was_given_up_ = false;  // By some member, and none has been heard from since.
   std::vector<Early> early_;
   std::map<int, LineId> probes_;  // By serial.
   std::optional<Hub> hub_;

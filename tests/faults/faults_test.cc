@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <map>
 #include <random>
 
 #include "farcall/agent/shm/segment.h"
@@ -116,13 +117,19 @@ class FaultsTest : public testing::Test {
 
   void suffer_at_each_place(Fault fault, int64_t elements, int stride) {
     for (const bool calls : {false, true}) {
-      const int faults_before = faults_;
+      std::map<News, int> outcomes;
       for (int place = kSeed % stride; !HasFailure(); place += stride) {
-        if (!suffer({calls, elements, fault, place})) break;
+        const std::optional<News> outcome = suffer({calls, elements, fault, place});
+        if (!outcome) break;
+        ++outcomes[*outcome];
       }
-      EXPECT_GT(faults_, faults_before);
+      EXPECT_FALSE(outcomes.empty());
+      // Only a flip in the tensor itself may go unnoticed.
+      EXPECT_LE(outcomes[News::kWrongValue], kSmall * int{sizeof(int32_t)} / stride + 2);
     }
   }
+
+  uint64_t chunks() const { return segments_.begin()->bytes - 2 * ShmSegment::kChunkRingBytes; }
 
   // Overwrites part of a link's memory while a call of that size is in it.
   News scribble(uint64_t offset, const std::string& bytes, int64_t elements) {
@@ -131,9 +138,11 @@ class FaultsTest : public testing::Test {
     EXPECT_EQ(outcome_of(call_victim(0), 0), News::kRightValue);
     victim.pause();
     const Future reply = call_victim(elements);
-    reply.wait_for(std::chrono::milliseconds(1));  // Which writes as much as fits.
     for (const Mapping& segment : shared_segments()) {
-      if (!segments_.contains(segment)) segment.overwrite(offset, bytes);
+      if (segments_.contains(segment)) continue;
+      EXPECT_TRUE(
+          eventually([&] { return elements != kLarge || segment.is_written_at(chunks()); }));
+      segment.overwrite(offset, bytes);
     }
     victim.resume();
     const News outcome = outcome_of(reply, elements);
@@ -202,15 +211,14 @@ TEST_F(FaultsTest, CorruptPositionOfARingCostsOnlyThatLink) {
 
 TEST_F(FaultsTest, CorruptContentsOfARingCostOnlyThatLink) {
   start(true);
-  const uint64_t chunks = segments_.begin()->bytes - 2 * ShmSegment::kChunkRingBytes;
-  const uint64_t frames = chunks - 2 * ShmSegment::kFrameRingBytes;
+  const uint64_t frames = chunks() - 2 * ShmSegment::kFrameRingBytes;
   std::mt19937 random(kSeed);
   std::string noise(ShmSegment::kFrameRingBytes, '\0');
   for (char& byte : noise) byte = static_cast<char>(random());
   for (const std::string& bytes : {noise, std::string(noise.size(), '\0')}) {
     EXPECT_EQ(scribble(frames, bytes, kSmall), News::kPeerLost);
     EXPECT_EQ(scribble(frames, bytes, kLarge), News::kPeerLost);
-    EXPECT_EQ(scribble(chunks, bytes, kLarge), News::kPeerLost);
+    EXPECT_EQ(scribble(chunks(), bytes, kLarge), News::kPeerLost);
   }
 }
 

@@ -33,6 +33,13 @@ struct Mapping {
       throw detail::errno_error("overwriting shared memory");
     }
   }
+
+  bool is_written_at(uint64_t offset) const {
+    const detail::Fd memory(open("/proc/self/mem", O_RDONLY | O_CLOEXEC));
+    uint64_t word = 0;
+    return pread(memory.get(), &word, sizeof word, static_cast<off_t>(address + offset)) > 0 &&
+           word != 0;
+  }
 };
 
 inline std::set<Mapping> shared_segments() {

@@ -97,8 +97,7 @@ class Puppet final : public Lines, public Household {
     } else if (event == kLeave && has_entered_ && !std::exchange(is_leaving_, true)) {
       membership_.leave();
     }
-    require(!has_entered_ || table_.live.contains(table_.own_serial),
-            "a member is among the live");
+    require(!has_entered_ || table_.live.contains(table_.own_serial), "a member is among the live");
   }
 
  private:

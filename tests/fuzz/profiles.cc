@@ -24,7 +24,8 @@ Profile example(ProfileName name) {
                           {"s", InputState::of(0.5)},
                           {"limit", InputState::of(-HUGE_VAL)},
                           {"changed", {}}};
-  return {std::move(name), {{"0123", {"f", false, inputs}}, {"4567", {"g", true, {}, true, {{"89ab", {2, 5}}}}}}};
+  return {std::move(name),
+          {{"0123", {"f", false, inputs}}, {"4567", {"g", true, {}, true, {{"89ab", {2, 5}}}}}}};
 }
 
 bool feed(std::string_view text) {

@@ -13,7 +13,7 @@ import torch
 import farcall as rpc
 from farcall._errors import InvalidArgument
 from farcall.testing import Group
-from support import PRELOAD, echo, options_for, output_of, round_trip
+from support import PRELOAD, echo, options_for, output_of, paused, round_trip
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -109,7 +109,7 @@ def test_shared_parts_travel_once_to_python_and_are_not_unfolded_for_cpp(make):
 @pytest.mark.usefixtures("in_worker0")
 def test_the_limits_of_nesting_and_rank_are_reached_exactly():
     assert rpc.rpc_sync("worker1", rpc.builtin("echo"), (nested(199),)) == nested(199)
-    with pytest.raises(InvalidArgument, match="200 levels"):
+    with memory_capped("worker0"), pytest.raises(InvalidArgument, match="200 levels"):
         rpc.rpc_async("worker1", rpc.builtin("echo"), (nested(200),))
     assert round_trip(torch.ones([1] * 64)).dim() == 64
 
@@ -123,6 +123,42 @@ def fresh_group(link):
     """No idle memory of earlier tests, which a worker would free to make room."""
     with Group(2, options_for(link), preload=PRELOAD) as group:
         yield group
+
+
+def test_too_many_tensors_are_refused(fresh_group):
+    def send():
+        rows = list(np.zeros((1_000_001, 1), np.uint8))
+        with memory_capped("worker0", GIB), pytest.raises(InvalidArgument, match="1,?000,?000"):
+            rpc.rpc_async("worker1", len, (rows,))
+
+    fresh_group.run(0, send)
+
+
+@pytest.mark.parametrize(("size_bytes", "room"), [(8, 8192), (256 * MIB, 4)])
+def test_a_caller_with_too_much_unanswered_waits_and_takes_no_more_memory(
+    fresh_group, size_bytes, room
+):
+    def flood():
+        argument = np.zeros(size_bytes, np.uint8)
+        with memory_capped("worker0"):
+            with paused("worker1"):
+                calls = [rpc.rpc_async("worker1", len, (argument,)) for _ in range(room)]
+                beyond = rpc.rpc_async("worker1", len, (argument,), timeout=0.1)
+                assert beyond.done()  # It has waited its time out, and was never sent.
+                assert rpc.metrics()["calls_in_flight"]["sent"] == room
+            with pytest.raises(rpc.RpcTimeout):
+                beyond.wait()
+            assert rpc.wait_all(calls) == [size_bytes] * room
+
+    fresh_group.run(0, flood)
+
+
+def test_a_name_may_have_255_bytes(tmp_path):
+    options = rpc.Options(init_method=f"file://{tmp_path}/store")
+    with pytest.raises(InvalidArgument, match="1 to 255 bytes"):
+        rpc.init_rpc("é" * 128, rank=0, world_size=1, rpc_backend_options=options)
+    with Group(1, names=["é" * 127 + "e"]) as group:
+        assert group.run(0, rpc.rpc_sync, "é" * 127 + "e", abs, (-1,)) == 1
 
 
 def test_a_receiver_without_the_memory_fails_that_call_and_keeps_the_link(fresh_group):

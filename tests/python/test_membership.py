@@ -176,6 +176,21 @@ def test_a_newcomer_that_waited_at_a_frozen_hub_joins_those_who_gave_it_up():
         assert group.run(3, names) == ["b", "c", "d"]
 
 
+def test_a_newcomer_that_waited_at_the_frozen_heir_of_a_dead_hub_joins_the_others():
+    with Group(6, init=False) as group:
+        for rank, name in enumerate("abcde"):
+            group.run(rank, join, name, rank, group.init_method, 2)
+        group.pause(1)
+        group.kill(0)
+        joining = group.submit(5, join, "f", 5, group.init_method)
+        group.run(2, await_names, "c", "d", "e")
+        group.kill(4)
+        group.resume(1)
+        joining.result()
+        group.run(5, await_names, "c", "d", "f")
+        group.run(1, await_names, "b")
+
+
 def test_the_name_of_a_frozen_member_is_free_once_that_is_lost():
     with Group(3, init=False) as group:
         for rank, name in enumerate("ab"):
