@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::chrono::seconds kReadingTime{30};
 
-// python/farcall/_commands/status.py looks for this name.
+// python/farcall/_survey.py looks for this name.
 Fd put_up_sign(Address address) {
   if (address.host.empty()) address.host = "127.0.0.1";
   return Fd(memfd_create(("farcall-worker at " + to_string(address)).c_str(), MFD_CLOEXEC));

@@ -30,6 +30,7 @@ from farcall._errors import (
     ScriptError,
 )
 from farcall._lifecycle import init_rpc, shutdown
+from farcall._metrics import metrics
 from farcall._options import BackendType, Options
 from farcall._replay import replay
 from farcall._script import script
@@ -61,6 +62,7 @@ __all__ = [
     "init_rpc",
     "load_library",
     "members",
+    "metrics",
     "ops",
     "remote",
     "replay",

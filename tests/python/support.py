@@ -68,6 +68,13 @@ def run_program(folder, source, *args, env=None):
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
 
 
+def command_of(*words, env=None, cwd=None):
+    """Runs `farcall WORDS`."""
+    command = [sys.executable, "-m", "farcall", *words]
+    env = os.environ | (env or {})
+    return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=240)
+
+
 def output_of(folder, source, *args, env=None):
     finished = run_program(folder, source, *args, env=env)
     assert finished.returncode == 0, finished.stderr

@@ -22,6 +22,26 @@ TEST_P(CallsTest, WorkersAreNamedByNameRankOrInfo) {
   EXPECT_THAT(current_call, throws_error(ErrorKind::kInvalidArgument, "inside a handler"));
 }
 
+TEST_P(CallsTest, MetricsCanBeReadWhileCallsComeAndGo) {
+  start(2);
+  const auto field = [](const Value& dict, std::string_view key) {
+    const Dict& entries = dict.as_dict();
+    return std::ranges::find(entries, key, [](const auto& each) { return each.first.as_string(); })
+        ->second;
+  };
+  const Target own_metrics = define([this] { return server().metrics(); });
+  std::vector<Future> replies;
+  replies.reserve(200);
+  for (int i = 0; i < 200; ++i) {
+    replies.push_back(client().rpc_async("w1", own_metrics));
+    EXPECT_EQ(field(field(client().metrics(), "calls"), "made").as_int(), i + 1);
+  }
+  for (const Value& seen : wait_all(replies)) {
+    EXPECT_GE(field(field(seen, "calls_in_flight"), "running").as_int(), 1);
+  }
+  EXPECT_EQ(field(field(client().metrics(), "calls_in_flight"), "sent").as_int(), 0);
+}
+
 TEST_P(CallsTest, BuiltinsAreTyped) {
   start(2);
   const Target scale = define([](const std::vector<double>& numbers, std::optional<int8_t> factor) {

@@ -1,0 +1,1 @@
+"""From the files that FARCALL_TRACE leaves to one timeline."""
