@@ -1,2 +1,5 @@
-add_executable(farcall-hello hello.cc)
-target_link_libraries(farcall-hello PRIVATE farcall)
+foreach(example hello tour embedding_server)
+  string(REPLACE _ - program farcall-${example})
+  add_executable(${program} ${example}.cc)
+  target_link_libraries(${program} PRIVATE farcall)
+endforeach()
