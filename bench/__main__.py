@@ -69,11 +69,14 @@ def main() -> None:
         return
     if arguments.alone:
         firsts = {row.ours: row for row in reversed(rows)}  # Some differ only in their rivals.
-        rows = [Row(row.name, row.ours, unit=row.unit) for row in rows if firsts[row.ours] is row]
+        rows = [row for row in rows if firsts[row.ours] is row]
+        rows = [dataclasses.replace(row, rivals=(), target=None) for row in rows]
     # C++ programs start at once, so they can take many short turns and meet the same conditions.
     brisk = [row for row in rows if isinstance(row.ours.source, Program) and row.unit == "µs"]
-    others = [row for row in rows if row not in brisk]
+    slow = [row for row in rows if row.is_slow]
+    others = [row for row in rows if row not in brisk + slow]
     samples = measure(others, *((1, 0.3) if arguments.quick else (7, 0.6)))
+    samples |= measure(slow, 1 if arguments.quick else 3, 0)
     samples |= measure(brisk, 3 if arguments.quick else 31, 0.1)
     results = [judge(row, samples) for row in rows]
     try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from bench.rows import Metric, Row
 from bench.sampling import Samples
-from bench.targets import Target
+from bench.targets import AtP99, Target
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,12 @@ def verdict(
 ) -> Result:
     if target is None:
         return Result(name, unit, ours, rival, None, None)
-    met = target.is_met(ours.p50, rival.p50 if rival else math.nan)
+
+    def judged(figures: Figures) -> float:
+        # Without a p99, each round's one sample is its slowest too.
+        return (figures.p99 or figures.p50) if isinstance(target, AtP99) else figures.p50
+
+    met = target.is_met(judged(ours), judged(rival) if rival else math.nan)
     return Result(name, unit, ours, rival, str(target), met)
 
 

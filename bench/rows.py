@@ -1,11 +1,12 @@
 """The table: what is compared with what, and the target."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from bench.sources import GoogleBenchmark, Program, PythonCrowd, PythonGroup, Source
-from bench.targets import Faster, Target, Under, Within
+from bench.examples import PythonExample
+from bench.sources import GoogleBenchmark, Program, PythonGroup, PythonLoad, Source
+from bench.targets import AtP99, Faster, Target, Under, Within
 from bench.workloads import MIB
 
 TORCH = "torch.distributed.rpc"
@@ -24,6 +25,7 @@ class Row:
     rivals: tuple[Metric, ...] = ()  # The best of them counts.
     target: Target | None = None
     unit: str = "µs"
+    is_slow: bool = False  # One sample outlasts a round, so it gets fewer rounds.
 
 
 def all_rows() -> list[Row]:
@@ -49,10 +51,15 @@ def _over(transport: str) -> Iterator[Row]:
     def beside(row: Row, floors: tuple[Metric, ...], target: Target | None = None) -> Row:
         return Row(f"{row.name}/floor", row.ours, floors, target)
 
-    def crowd(figure: str, target: Target | None = None) -> Row:
-        ours = Metric(PythonCrowd("farcall", transport), figure, "farcall")
-        theirs = Metric(PythonCrowd(TORCH, transport), figure, "torch RPC")
-        return Row(f"{transport}/crowd/{figure}", ours, (theirs,), target)
+    def loaded(load: str, figure: str, target: Target | None = None) -> Row:
+        ours = Metric(PythonLoad("farcall", transport, load), figure, "farcall")
+        theirs = Metric(PythonLoad(TORCH, transport, load), figure, "torch RPC")
+        return Row(f"{transport}/{load}/{figure}", ours, (theirs,), target)
+
+    def example(name: str, target: Target) -> Row:
+        ours = Metric(PythonExample("farcall", transport, name), "step", "farcall")
+        theirs = Metric(PythonExample(TORCH, transport, name), "step", "torch RPC")
+        return Row(f"{transport}/example/{name}", ours, (theirs,), target)
 
     def training(width: int, target: Target) -> Row:
         ours = Metric(PythonGroup("farcall", transport, 3), f"width-{width}", "farcall")
@@ -80,11 +87,17 @@ def _over(transport: str) -> Iterator[Row]:
     yield training(2048, Faster(1))
     yield python("async", Faster(15))
     yield python("behind-blocked")
-    yield python("beside-blocked")
+    yield python("beside-blocked", AtP99(Under(2000)))
     yield python("beside-large")
+    yield replace(python("beside-1GiB", AtP99(Under(2000))), is_slow=True)
     yield python("idle-cpu", Under(2), "% core")
-    yield crowd("per-call", Faster(1))
-    yield crowd("latency")
+    yield loaded("crowd", "per-call", Faster(1))
+    yield loaded("crowd", "latency")
+    for load in ("16-threads", "8-callers"):
+        yield loaded(load, "per-call", Faster(5))
+        yield loaded(load, "latency", AtP99(Faster(1)))
+    yield example("parameter-server", Faster(3))
+    yield example("actors", Faster(3))
     if shm:
         echo = cpp("echo", _floor("tensorpipe", 64), target=Faster(5))
         yield from (echo, beside(echo, (_floor("shm-spinning", 8),)))
@@ -92,7 +105,7 @@ def _over(transport: str) -> Iterator[Row]:
         # farcall spins before it sleeps, so the socket that waits the same way is the spinning one.
         echo = cpp("echo", _floor("tcp-spinning", 64), target=Within(1.5))
         yield from (echo, beside(echo, (_floor("tcp-blocking", 64),)))
-    yield cpp("pipelined")
+    yield cpp("pipelined", target=Under(1) if shm else None)  # A million calls a second.
     yield cpp("idle-cpu", target=Under(2), unit="% core")
     yield cpp("memory", target=Under(30), unit="MB")
 

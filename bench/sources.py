@@ -16,9 +16,10 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from bench.load import LOADS, keep_calling, open_links
 from bench.sampling import Samples
 from bench.training import AMONG_THREE
-from bench.workloads import BETWEEN_TWO, all_to_all, call_everyone
+from bench.workloads import BETWEEN_TWO
 from farcall.testing import Group
 
 T = TypeVar("T")
@@ -40,7 +41,7 @@ class PythonGroup:
     size: int
 
     def measure(self, names: list[str], seconds: float) -> dict[str, Samples]:
-        with _python_workers(self.library, self.transport, self.size) as group:
+        with python_workers(self.library, self.transport, self.size) as group:
             return {
                 name: group.run(0, _using, self.library, _WORKLOADS[name], seconds)
                 for name in names
@@ -48,19 +49,20 @@ class PythonGroup:
 
 
 @dataclass(frozen=True)
-class PythonCrowd:
-    """Eight Python workers on two cores, all calling each other."""
+class PythonLoad:
+    """Python workers under one of LOADS: each call's latency, and the group's time for a call."""
 
     library: str
     transport: str
+    load: str
 
     def measure(self, names: list[str], seconds: float) -> dict[str, Samples]:
-        size, window = 8, 3 * seconds
-        two_cores = sorted(os.sched_getaffinity(0))[:2]
-        with _python_workers(self.library, self.transport, size, two_cores) as group:
-            group.run_all(_using, self.library, call_everyone, size)
-            start = time.monotonic() + seconds
-            by_worker = group.run_all(_using, self.library, all_to_all, size, start, window)
+        load, window = LOADS[self.load], 2 * seconds
+        cores = sorted(os.sched_getaffinity(0))[: load.cores]
+        with python_workers(self.library, self.transport, load.workers, cores) as group:
+            group.run_all(_using, self.library, open_links, self.load)
+            start = time.monotonic() + seconds / 2
+            by_worker = group.run_all(_using, self.library, keep_calling, self.load, start, window)
         latencies = list(itertools.chain(*by_worker))
         return {"latency": latencies, "per-call": [window * 1e6 / len(latencies)]}
 
@@ -105,10 +107,10 @@ def _run(program: str, *arguments: str) -> str:
 
 
 @contextlib.contextmanager
-def _python_workers(
-    library: str, transport: str, size: int, cores: list[int] | None = None
+def python_workers(
+    library: str, transport: str, size: int, cores: list[int] | None = None, preload: str = __name__
 ) -> Iterator[Group]:
-    with Group(size, preload=[__name__], init=False, env=_LOOPBACK) as group:
+    with Group(size, preload=[preload], init=False, env=_LOOPBACK) as group:
         if cores is not None:
             group.run_all(os.sched_setaffinity, 0, cores)
         ranks = {group.pid(rank): rank for rank in range(size)}

@@ -36,4 +36,17 @@ class Under:
         return f"under {self.limit:g}"
 
 
-Target = Faster | Within | Under
+@dataclass(frozen=True)
+class AtP99:
+    """A target for the 99th percentiles. The others are for the medians."""
+
+    target: Faster | Within | Under
+
+    def is_met(self, ours: float, theirs: float) -> bool:
+        return self.target.is_met(ours, theirs)
+
+    def __str__(self) -> str:
+        return f"p99 {self.target}"
+
+
+Target = Faster | Within | Under | AtP99

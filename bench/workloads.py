@@ -15,6 +15,7 @@ from bench.sampling import Samples, repeat, sample, time_call
 
 KIB = 1 << 10
 MIB = 1 << 20
+GIB = 1 << 30
 CALLEE = "worker1"
 
 _gate = threading.Semaphore(0)
@@ -40,12 +41,12 @@ def _tensor_of(size_bytes: int) -> torch.Tensor:
     return torch.rand(size_bytes // 4)
 
 
-def _time_small_call(rpc: ModuleType, to: str | int = CALLEE) -> float:
+def time_small_call(rpc: ModuleType, to: str | int = CALLEE) -> float:
     return time_call(lambda: rpc.rpc_sync(to, echo, args=(7,)), lambda reply: reply == 7)
 
 
 def echo_int(rpc: ModuleType, seconds: float) -> Samples:
-    return repeat(lambda: _time_small_call(rpc), seconds)
+    return repeat(lambda: time_small_call(rpc), seconds)
 
 
 def add(rpc: ModuleType, seconds: float) -> Samples:
@@ -109,7 +110,7 @@ def behind_blocked_handler(rpc: ModuleType, seconds: float) -> Samples:
 
     def measure() -> float:
         blocked = rpc.rpc_async(CALLEE, wait_at_gate)
-        microseconds = _time_small_call(rpc)
+        microseconds = time_small_call(rpc)
         rpc.rpc_sync(CALLEE, open_gate)
         blocked.wait()
         return microseconds
@@ -125,23 +126,31 @@ def beside_blocked_handler(rpc: ModuleType, seconds: float) -> Samples:
     return samples
 
 
+def _calls_during_echo(rpc: ModuleType, x: torch.Tensor, thread: ThreadPoolExecutor) -> Samples:
+    """Small calls that start while that thread's echo of `x` is under way."""
+    samples: Samples = []
+    reply = thread.submit(rpc.rpc_sync, CALLEE, echo, (x,))
+    while not reply.done():
+        samples.append(time_small_call(rpc))
+        time.sleep(0.001)  # Or else the quiet moments would supply nearly all the samples.
+    if not x.equal(reply.result()):
+        raise AssertionError("the large reply is wrong")
+    return samples
+
+
 def beside_large_transfer(rpc: ModuleType, seconds: float) -> Samples:
-    """Small calls that start while another thread's 64 MiB echo is under way."""
     x = _tensor_of(64 * MIB)
-
-    def during_one_transfer(thread: ThreadPoolExecutor) -> Samples:
-        samples: Samples = []
-        reply = thread.submit(rpc.rpc_sync, CALLEE, echo, (x,))
-        while not reply.done():
-            samples.append(_time_small_call(rpc))
-            time.sleep(0.001)  # Or else the quiet moments would supply nearly all the samples.
-        if not x.equal(reply.result()):
-            raise AssertionError("the large reply is wrong")
-        return samples
-
     with ThreadPoolExecutor(1) as thread:
-        transfers = repeat(partial(during_one_transfer, thread), seconds)
+        transfers = repeat(partial(_calls_during_echo, rpc, x, thread), seconds)
     return list(itertools.chain(*transfers))
+
+
+def beside_huge_transfer(rpc: ModuleType, seconds: float) -> Samples:
+    """One echo takes longer than a round, so only the links are warmed up, and not the memory."""
+    x = torch.arange(GIB // 8)
+    with ThreadPoolExecutor(1) as thread:
+        _calls_during_echo(rpc, x[: 16 * MIB // 8].clone(), thread)
+        return _calls_during_echo(rpc, x, thread)
 
 
 def idle_cpu(rpc: ModuleType, seconds: float) -> Samples:
@@ -153,23 +162,6 @@ def idle_cpu(rpc: ModuleType, seconds: float) -> Samples:
     caller = time.process_time() - caller_before
     callee = rpc.rpc_sync(CALLEE, time.process_time) - callee_before
     return [100 * max(caller, callee) / (time.perf_counter() - start)]
-
-
-def all_to_all(rpc: ModuleType, world_size: int, start: float, seconds: float) -> Samples:
-    """Calls each other worker in turn, from `start` on the monotonic clock, for that long."""
-    rank = rpc.get_worker_info().id
-    peers = itertools.cycle([(rank + step) % world_size for step in range(1, world_size)])
-    while time.monotonic() < start:
-        _time_small_call(rpc, next(peers))
-    samples: Samples = []
-    while time.monotonic() < start + seconds:
-        samples.append(_time_small_call(rpc, next(peers)))
-    return samples
-
-
-def call_everyone(rpc: ModuleType, world_size: int) -> None:
-    for rank in set(range(world_size)) - {rpc.get_worker_info().id}:
-        _time_small_call(rpc, rank)
 
 
 BETWEEN_TWO: dict[str, Callable[[ModuleType, float], Samples]] = {
@@ -185,5 +177,6 @@ BETWEEN_TWO: dict[str, Callable[[ModuleType, float], Samples]] = {
     "behind-blocked": behind_blocked_handler,
     "beside-blocked": beside_blocked_handler,
     "beside-large": beside_large_transfer,
+    "beside-1GiB": beside_huge_transfer,
     "idle-cpu": idle_cpu,
 }
