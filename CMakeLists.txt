@@ -1,8 +1,9 @@
 cmake_minimum_required(VERSION 3.22)
-project(farcall VERSION 0.1.0 LANGUAGES CXX)
+project(farcall VERSION 0.1.0 LANGUAGES NONE) # cmake/compiler.cmake enables C++.
 
 option(FARCALL_PYTHON "Build the Python module" OFF)
 option(FARCALL_DEVELOPER "Build tests, benchmarks, examples and the demo" OFF)
+option(FARCALL_WERROR "With GCC 12: treat warnings as errors" ${FARCALL_DEVELOPER})
 set(FARCALL_SANITIZE "" CACHE STRING "With Clang: address (with undefined behaviour and fuzzers), or thread")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -25,11 +26,12 @@ if(CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
+include(cmake/compiler.cmake)
 include(third_party/dependencies.cmake)
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
 # Only with the compiler that CI uses, so that another's new warning cannot stop the demo.
-if(FARCALL_DEVELOPER AND CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12")
+if(FARCALL_WERROR AND CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12")
   add_compile_options(-Werror)
 endif()
 
@@ -59,16 +61,13 @@ target_link_options(farcall PRIVATE LINKER:-Bsymbolic-functions)
 if(NOT FARCALL_SANITIZE) # A sanitizer's runtime is in the program.
   target_link_options(farcall PRIVATE LINKER:--no-undefined)
 endif()
-target_include_directories(farcall INTERFACE ${PROJECT_BINARY_DIR}/include)
+target_include_directories(farcall INTERFACE $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)
 target_compile_features(farcall INTERFACE cxx_std_20)
 
 add_executable(farcall-compile-worker tools/compile_worker.cc)
 target_link_libraries(farcall-compile-worker PRIVATE farcall)
 
-if(SKBUILD)
-  install(TARGETS farcall farcall-compile-worker DESTINATION farcall)
-  install(PROGRAMS ${FARCALL_PRIVATE_TENSORPIPE} DESTINATION farcall)
-endif()
+include(cmake/install.cmake)
 
 if(FARCALL_PYTHON)
   add_subdirectory(python)

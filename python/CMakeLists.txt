@@ -1,6 +1,8 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
-                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+# pip puts nanobind in a new folder for each build. Only a copy at a fixed path lets ccache hit.
+foreach(folder cmake ext include src)
+  file(COPY ${FARCALL_NANOBIND}/${folder} DESTINATION ${PROJECT_BINARY_DIR}/nanobind)
+endforeach()
+set(nanobind_DIR ${PROJECT_BINARY_DIR}/nanobind/cmake)
 find_package(nanobind CONFIG REQUIRED)
 
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/farcall)
@@ -14,7 +16,9 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN farcall
   native/to_python.cc native/to_value.cc native/torch.cc native/unfolded_size.cc)
 target_include_directories(_core PRIVATE ${PROJECT_BINARY_DIR}/include)
 target_link_libraries(_core PRIVATE farcall)
-install(TARGETS _core LIBRARY DESTINATION farcall)
+if(SKBUILD)
+  install(TARGETS _core LIBRARY DESTINATION farcall)
+endif()
 
 # Each build folder holds an importable package: its own module, beside links to the sources.
 set(package ${PROJECT_BINARY_DIR}/python/farcall)

@@ -4,6 +4,7 @@ By default pickle calls the class with `args`, which fails or garbles the messag
 constructor takes other arguments than it passes on.
 """
 
+import copyreg
 from typing import Any
 
 
@@ -14,9 +15,9 @@ def reduce_exception(exception: BaseException) -> Any:
         return NotImplemented  # The class has its own way.
     reduced: Any = base.__reduce__(exception)
     attributes = dict(reduced[2] or {}) if len(reduced) > 2 else {}
-    state = object.__getstate__(exception)
-    if isinstance(state, tuple):
-        attributes |= state[1]  # Its __slots__.
+    for slot in copyreg._slotnames(cls):  # type: ignore[attr-defined]
+        if hasattr(exception, slot):
+            attributes[slot] = getattr(exception, slot)
     return _rebuild, (cls, reduced[1]), attributes, None, None, _set_attributes
 
 

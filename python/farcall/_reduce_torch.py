@@ -25,7 +25,8 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             bare = tensor.detach()
         args = (bare, cls, tensor.requires_grad)
-        return _with_class, args, tensor.__getstate__(), None, None, _set_state
+        state = torch._utils._get_obj_state(tensor)  # type: ignore[no-untyped-call]
+        return _with_class, args, state, None, None, _set_state
     if tensor.dim() > MAX_RANK:
         raise InvalidArgument(
             f"a tensor of {tensor.dim()} dimensions cannot be sent: the limit is {MAX_RANK}. "

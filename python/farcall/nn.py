@@ -2,10 +2,11 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import torch
 from torch.utils._pytree import tree_any_only, tree_map_only
+from typing_extensions import Self  # torch depends on it.
 
 from farcall import _core
 from farcall._errors import InvalidArgument

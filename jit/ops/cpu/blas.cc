@@ -17,6 +17,8 @@ namespace farcall::detail::jit::cpu {
 namespace {
 
 constexpr const char* kLibraryName = "libopenblas.so.0";
+// Beside this library in a wheel. It holds nothing, but depends on the wheel's renamed OpenBLAS.
+constexpr const char* kBundledName = "libfarcall_blas.so";
 
 // From the CBLAS standard.
 constexpr int kRowMajor = 101;
@@ -38,9 +40,11 @@ class OpenBlas {
     library_ = dlopen(kLibraryName, RTLD_LAZY | RTLD_NOLOAD);
     const bool was_loaded = library_ != nullptr;
     if (!was_loaded) library_ = dlopen(kLibraryName, RTLD_LAZY);
+    const std::string failure = library_ == nullptr ? dlerror() : "";
+    if (library_ == nullptr) library_ = dlopen(kBundledName, RTLD_LAZY);
     if (library_ == nullptr) {
-      log_warning(std::string("matrix products will be slow, as OpenBLAS did not load: ") +
-                  dlerror() + ". Install it; Debian's package is libopenblas0-pthread.");
+      log_warning("matrix products will be slow, as OpenBLAS did not load: " + failure +
+                  ". Install it; Debian's package is libopenblas0-pthread.");
       return;
     }
     find(routines<float>().gemm, "cblas_sgemm");
