@@ -15,7 +15,7 @@ from bench.report import Result, judge, table
 from bench.rows import Metric, Row, all_rows
 from bench.sampling import Samples
 from bench.scripts.rows import ScriptRows
-from bench.sources import Program, Source
+from bench.sources import Program, Source, Traced
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -47,6 +47,10 @@ def measure(rows: list[Row], rounds: int, seconds: float) -> dict[Metric, list[S
     return samples
 
 
+def _is_cpp(source: Source) -> bool:
+    return isinstance(source.source if isinstance(source, Traced) else source, Program)
+
+
 def describe_machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = model[1] if model else os.uname().machine
@@ -72,7 +76,7 @@ def main() -> None:
         rows = [row for row in rows if firsts[row.ours] is row]
         rows = [dataclasses.replace(row, rivals=(), target=None) for row in rows]
     # C++ programs start at once, so they can take many short turns and meet the same conditions.
-    brisk = [row for row in rows if isinstance(row.ours.source, Program) and row.unit == "µs"]
+    brisk = [row for row in rows if _is_cpp(row.ours.source) and row.unit == "µs"]
     slow = [row for row in rows if row.is_slow]
     others = [row for row in rows if row not in brisk + slow]
     samples = measure(others, *((1, 0.3) if arguments.quick else (7, 0.6)))

@@ -89,4 +89,5 @@ def _ratio(ours: float, theirs: float) -> str:
 def _number(value: float | None) -> str:
     if value is None:
         return ""
-    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+    decimals = 0 if value >= 100 else 1 if value >= 10 else 2 if value >= 0.1 else 4
+    return f"{value:,.{decimals}f}"

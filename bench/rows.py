@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from bench.examples import PythonExample
-from bench.sources import GoogleBenchmark, Program, PythonGroup, PythonLoad, Source
-from bench.targets import AtP99, Faster, Target, Under, Within
+from bench.sources import GoogleBenchmark, Program, PythonGroup, PythonLoad, Source, Traced
+from bench.targets import AddsUnder, AtP99, Faster, Target, Under, Within
 from bench.workloads import MIB
 
 TORCH = "torch.distributed.rpc"
@@ -29,7 +29,7 @@ class Row:
 
 
 def all_rows() -> list[Row]:
-    return [*_over("shm"), *_over("tcp"), *_parts()]
+    return [*_over("shm"), *_over("tcp"), *_tracing(), *_parts()]
 
 
 def _floor(name: str, size_bytes: int) -> Metric:
@@ -108,6 +108,19 @@ def _over(transport: str) -> Iterator[Row]:
     yield cpp("pipelined", target=Under(1) if shm else None)  # A million calls a second.
     yield cpp("idle-cpu", target=Under(2), unit="% core")
     yield cpp("memory", target=Under(30), unit="MB")
+
+
+def _tracing() -> Iterator[Row]:
+    cpp = Program("farcall-bench-calls", "shm")
+    for name, source, workload in (
+        ("python/int", PythonGroup("farcall", "shm", 2), "int"),
+        ("cpp/echo", cpp, "echo"),
+        ("cpp/pipelined", cpp, "pipelined"),
+    ):
+        on, off = Metric(Traced(source), workload, "farcall"), Metric(source, workload, "untraced")
+        yield Row(f"trace/on/{name}", on, (off,), AddsUnder(2))
+    cheapest = Metric(cpp, "pipelined", "a call")
+    yield Row("trace/off", Metric(cpp, "trace-points", "farcall"), (cheapest,), Faster(100))
 
 
 def _parts() -> Iterator[Row]:

@@ -7,12 +7,14 @@ import json
 import os
 import secrets
 import subprocess
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
+from unittest.mock import patch
 
 import torch
 
@@ -77,6 +79,20 @@ class Program:
     def measure(self, names: list[str], seconds: float) -> dict[str, Samples]:
         outputs = {name: _run(self.program, self.argument, name, str(seconds)) for name in names}
         return {name: [float(line) for line in text.split()] for name, text in outputs.items()}
+
+
+@dataclass(frozen=True)
+class Traced:
+    """Another source, with FARCALL_TRACE set."""
+
+    source: Source
+
+    def measure(self, names: list[str], seconds: float) -> dict[str, Samples]:
+        with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, FARCALL_TRACE=folder):
+            samples = self.source.measure(names, seconds)
+            if not any(Path(folder).glob("*.trace")):
+                raise AssertionError(f"{self.source} has recorded nothing")
+        return samples
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,17 @@ class Within:
 
 
 @dataclass(frozen=True)
+class AddsUnder:
+    limit: float
+
+    def is_met(self, ours: float, theirs: float) -> bool:
+        return ours - theirs < self.limit
+
+    def __str__(self) -> str:
+        return f"adds under {self.limit:g}"
+
+
+@dataclass(frozen=True)
 class Under:
     limit: float
 
@@ -49,4 +60,4 @@ class AtP99:
         return f"p99 {self.target}"
 
 
-Target = Faster | Within | Under | AtP99
+Target = Faster | Within | AddsUnder | Under | AtP99

@@ -37,7 +37,7 @@ endwhile()
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${headers})
 
 include(CMakePackageConfigHelpers)
-write_basic_package_version_file(farcall-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(farcall-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/farcall-config-version.cmake DESTINATION ${config_folder})
 install(EXPORT farcall NAMESPACE farcall:: FILE farcall-targets.cmake DESTINATION ${config_folder})
 install(FILES cmake/farcall-config.cmake DESTINATION ${config_folder})

@@ -16,7 +16,7 @@ enum class ErrorKind : uint8_t {
   kTimeout,          // The call may have run, or may still be running.
   kPeerLost,         // The peer is gone for good. The call may have run.
   kCancelled,        // The caller gave up, or its worker shut down.
-  kOverloaded,       // The call was not sent. Try again when others have finished.
+  kOverloaded,       // The call was not run. Try again when others have finished.
   kAuthentication,   // The workers do not share a secret.
   kScript,           // A script function is malformed, or does not fit its inputs.
 };

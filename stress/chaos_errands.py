@@ -1,4 +1,4 @@
-"""The kinds of errand in the chaos trial. Each makes a few calls, and raises unless all is right."""
+"""The kinds of errand in the chaos trial. Each makes a few calls, and raises at a fault."""
 
 import contextlib
 import random

@@ -61,8 +61,8 @@ Future CallingLink::call(Message request, const CallSettings& settings) {
   }
   bool on_device = false;
   try {
-    if (!settings.housekeeping && !pending_.has_credit()) {
-      if (auto error = await_credit(parcel.deadline, settings.timeout)) {
+    if (!settings.housekeeping && !pending_.has_credit(bytes)) {
+      if (auto error = await_credit(bytes, parcel.deadline, settings.timeout)) {
         context_->count_refused_call();
         trace(Step::kSettled, parcel.id, traced_outcome(error));
         return Future::failed(*error);
@@ -151,17 +151,17 @@ void CallingLink::send_late(Parcel parcel) {
   if (pending_.is_claimed(id)) send_promptly({ParcelType::kCancel, id});
 }
 
-std::optional<Error> CallingLink::await_credit(Deadline deadline, Duration timeout) {
+std::optional<Error> CallingLink::await_credit(size_t bytes, Deadline deadline, Duration timeout) {
   if (ThreadDuty::any()) {
     poll();
-    if (pending_.has_credit(kHandlerCreditFactor)) return std::nullopt;
+    if (pending_.has_credit(bytes, kHandlerCreditFactor)) return std::nullopt;
     return Error(
         ErrorKind::kOverloaded,
         fmt::format("worker '{}' has too many unanswered calls from this one, and a handler "
                     "or a callback cannot wait for room. Wait for some of them first.",
                     peer().name));
   }
-  const auto has_credit = [&] { return pending_.has_credit(); };
+  const auto has_credit = [&] { return pending_.has_credit(bytes); };
   while (!has_credit()) {
     const Deadline now = Clock::now();
     if (now >= deadline) return timeout_error(timeout);
@@ -173,7 +173,7 @@ std::optional<Error> CallingLink::await_credit(Deadline deadline, Duration timeo
     }
     ++starved_callers_;
     poke();
-    pending_.wait_for_credit(pause);
+    pending_.wait_for_credit(bytes, pause);
     --starved_callers_;
     check_interrupt();
   }

@@ -35,7 +35,7 @@ class CallingLink final : public Link, public FutureSource {
   void describe_calls(LinkActivity& activity) override;
   void on_closed(const Error& error) override;
 
-  std::optional<Error> await_credit(Deadline deadline, Duration timeout);
+  std::optional<Error> await_credit(size_t bytes, Deadline deadline, Duration timeout);
   void send_request(Parcel parcel, Deadline now);
   void send_staged(Parcel parcel);
   void send_in_turn(Parcel parcel);

@@ -4,9 +4,9 @@
 
 namespace farcall::detail {
 
-void PendingCalls::wait_for_credit(Deadline deadline) {
+void PendingCalls::wait_for_credit(size_t bytes, Deadline deadline) {
   std::unique_lock lock(mutex_);
-  credit_freed_.wait_until(lock, deadline, [&] { return has_credit(); });
+  credit_freed_.wait_until(lock, deadline, [&] { return has_credit(bytes); });
 }
 
 PendingCalls::Added PendingCalls::add(Claim call, Deadline deadline, size_t bytes,
@@ -25,7 +25,7 @@ std::optional<PendingCalls::Claim> PendingCalls::answer(uint64_t id) {
   const auto found = entries_.find(id);
   if (found == entries_.end()) return std::nullopt;
   std::optional<Claim> claim = take_claim(found->second);
-  const bool had_credit = has_credit();
+  const bool had_credit = has_credit(kMaxBytes);
   bytes_.store(bytes_ - found->second.bytes, std::memory_order_relaxed);
   entries_.erase(found);
   count_.store(entries_.size(), std::memory_order_relaxed);

@@ -18,6 +18,8 @@ class PendingCalls {
  public:
   static constexpr size_t kMaxCalls = 8192;
   static constexpr size_t kMaxBytes = size_t{1} << 30;
+  // Calls this small are bounded by their number alone, so that no huge one holds them up.
+  static constexpr size_t kSmallBytes = kMaxBytes / kMaxCalls;
 
   // What the one who is to settle a call gets.
   struct Claim {
@@ -27,12 +29,12 @@ class PendingCalls {
     bool housekeeping = false;
   };
 
-  // Whether the calls stay under `factor` times the limits. Racing callers may overshoot by one
-  // each.
-  bool has_credit(size_t factor = 1) const {
-    return count_ < factor * kMaxCalls && bytes_ < factor * kMaxBytes;
+  // Whether a call of `bytes` may be added, under `factor` times the limits. Racing callers may
+  // overshoot by one each.
+  bool has_credit(size_t bytes, size_t factor = 1) const {
+    return count_ < factor * kMaxCalls && (bytes <= kSmallBytes || bytes_ < factor * kMaxBytes);
   }
-  void wait_for_credit(Deadline deadline);
+  void wait_for_credit(size_t bytes, Deadline deadline);
 
   struct Added {
     std::optional<Error> refusal;  // What close() was given, if it has been called.

@@ -13,6 +13,7 @@ enum class StoreQuery : uint8_t {
   kCompareSet = 2,   // key, expected, desired -> what the key holds afterwards
   kGet = 3,          // key -> value
   kAdd = 4,          // key, int64 -> int64. The key holds the sum in decimal.
+  kCheck = 5,        // uint64 count, keys -> a byte, which is 0 if all are set
   kWait = 6,         // uint64 count, keys -> WaitReply::kReady, once all are set
   kCancelWait = 12,  // -> WaitReply::kCancelled, perhaps after a kReady that was on its way
   kPing = 13,        // uint32 -> the same uint32

@@ -34,6 +34,12 @@ class StoreTable::Request {
 
   std::string text() { return std::string(take(number<uint64_t>())); }
 
+  std::vector<std::string> texts() {
+    std::vector<std::string> all;
+    for (auto left = number<uint64_t>(); left > 0; --left) all.push_back(text());
+    return all;
+  }
+
  private:
   std::string_view take(uint64_t count) {
     if (count > kMaxStoreMessageBytes - size_) throw Refused();
@@ -63,8 +69,7 @@ bool StoreTable::serve(StoreConversation& client) {
 }
 
 void StoreTable::finish_wait(StoreConversation& client) const {
-  const auto is_set = [&](const std::string& key) { return values_.contains(key); };
-  if (!client.awaited_keys || !std::ranges::all_of(*client.awaited_keys, is_set)) return;
+  if (!client.awaited_keys || !all_are_set(*client.awaited_keys)) return;
   client.awaited_keys.reset();
   client.output += store_message(WaitReply::kReady);
 }
@@ -104,18 +109,22 @@ void StoreTable::answer(Request& request, StoreConversation& client) {
       client.output += store_message(add(key, request.number<int64_t>()));
       return;
     }
-    case StoreQuery::kWait: {
-      std::vector<std::string> keys;
-      for (auto left = request.number<uint64_t>(); left > 0; --left) keys.push_back(request.text());
-      client.awaited_keys = std::move(keys);
+    case StoreQuery::kCheck:
+      client.output += store_message(static_cast<uint8_t>(!all_are_set(request.texts())));
+      return;
+    case StoreQuery::kWait:
+      client.awaited_keys = request.texts();
       return finish_wait(client);
-    }
     case StoreQuery::kCancelWait:
       client.awaited_keys.reset();
       client.output += store_message(WaitReply::kCancelled);
       return;
   }
   throw Refused();
+}
+
+bool StoreTable::all_are_set(const std::vector<std::string>& keys) const {
+  return std::ranges::all_of(keys, [&](const std::string& key) { return values_.contains(key); });
 }
 
 void StoreTable::set(const std::string& key, const std::string& value) {

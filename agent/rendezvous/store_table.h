@@ -29,6 +29,7 @@ class StoreTable {
   class Request;
 
   void answer(Request& request, StoreConversation& client);
+  bool all_are_set(const std::vector<std::string>& keys) const;
   void set(const std::string& key, const std::string& value);
   int64_t add(const std::string& key, int64_t amount);
 

@@ -74,18 +74,20 @@ std::optional<std::string> TcpStore::get(const std::string& key, Deadline deadli
   return receive_string();
 }
 
-// In one round trip. A get of a key that is not set ends the connection, but a compare-and-set that
-// expects some value leaves it unset, and answers with that value.
+// In two round trips, since a get of a key that is not set ends the connection. A compare-and-set
+// could probe and read at once, but torch's server then wakes those who wait for the key.
 std::vector<std::string> TcpStore::get_while_set(const std::vector<std::string>& keys) {
-  const std::string unset = "unset";
-  std::string requests;
-  for (const std::string& key : keys) {
-    requests += store_message(StoreQuery::kCompareSet, key, unset, unset);
-  }
-  send(requests);
-  std::vector<std::string> values(keys.size());
+  std::string checks;
+  for (const std::string& key : keys) checks += store_message(StoreQuery::kCheck, uint64_t{1}, key);
+  send(checks);
+  std::string unset(keys.size(), '\0');
+  receive(unset.data(), unset.size());
+
+  std::vector<std::string> values(std::min(unset.find_first_not_of('\0'), keys.size()));
+  std::string gets;
+  for (size_t i = 0; i < values.size(); ++i) gets += store_message(StoreQuery::kGet, keys[i]);
+  send(gets);
   for (std::string& value : values) value = receive_string();
-  values.erase(std::ranges::find(values, unset), values.end());
   return values;
 }
 

@@ -1,5 +1,6 @@
 // Prints the samples of one workload between two C++ workers, one a line.
 
+#include <farcall/core/timeline.h>
 #include <farcall/runtime/runtime.h>
 
 #include <algorithm>
@@ -59,6 +60,24 @@ Samples pipelined(Seconds budget) {
   return samples;
 }
 
+// Microseconds for the places at which both ends of one call ask whether to record a step.
+Samples trace_points(Seconds budget) {
+  using farcall::detail::Step;
+  constexpr int kCalls = 1000;
+  const auto pass_them = [] {
+    for (int i = 0; i < kCalls; ++i) {
+      const farcall::detail::CallBeginning beginning;
+      for (int step = 0; step <= static_cast<int>(Step::kReplied); ++step) {
+        farcall::detail::trace(static_cast<Step>(step), i);
+      }
+    }
+  };
+  echo(Seconds(0));  // For the check of the transport.
+  Samples samples = sample(budget, pass_them, [] {});
+  for (double& microseconds : samples) microseconds /= kCalls;
+  return samples;
+}
+
 void work_then_settle() {
   echo(Seconds(0.05));
   std::this_thread::sleep_for(Seconds(0.1));
@@ -87,8 +106,11 @@ void join(const std::string& name, int rank, farcall::Options options) {
 }
 
 void run(const std::string& transport, const std::string& name, Seconds budget) {
-  const std::map<std::string, Samples (*)(Seconds)> workloads{
-      {"echo", echo}, {"pipelined", pipelined}, {"idle-cpu", idle_cpu}, {"memory", idle_memory}};
+  const std::map<std::string, Samples (*)(Seconds)> workloads{{"echo", echo},
+                                                              {"pipelined", pipelined},
+                                                              {"trace-points", trace_points},
+                                                              {"idle-cpu", idle_cpu},
+                                                              {"memory", idle_memory}};
   require(workloads.contains(name), "the workload is known");
   require(transport == "shm" || transport == "tcp", "the transport is shm or tcp");
   std::string folder = std::filesystem::temp_directory_path() / "farcall-bench-XXXXXX";

@@ -44,6 +44,7 @@ std::vector<std::string> server_seeds() {
       kGreeting + store_message(kPing, uint32_t{7}, kSet, kKey, kValue, kGet, kKey),
       kGreeting + store_message(kCompareSet, kKey, none, kValue, kCompareSet, kKey, kValue, kKey),
       kGreeting + store_message(kAdd, kKey, int64_t{2}, kAdd, kKey, int64_t{-5}),
+      kGreeting + store_message(kSet, kKey, kValue, kCheck, uint64_t{1}, kKey),
       kGreeting + store_message(kWait, uint64_t{2}, kKey, kValue, kSet, kKey, none, kCancelWait)};
 }
 
@@ -56,6 +57,7 @@ bool feed_client(std::string_view answers) {
            require(store.set_if_absent(kKey, kValue).size() <= kMaxStoreMessageBytes,
                    "an answer is bounded");
            require(store.get(kKey, kNever).has_value(), "a wait with no deadline never times out");
+           require(store.get_while_set({kKey, kValue}).size() <= 2, "no more come than were asked");
            return true;
          })
       .has_value();
@@ -130,7 +132,7 @@ std::string log_seed(std::initializer_list<std::pair<JoinRecord::Kind, int>> ste
 FuzzTarget store_target() {
   using enum JoinRecord::Kind;
   return {{{feed_server, server_seeds()},
-           {feed_client, {store_message(kValue, WaitReply::kReady, kValue)}},
+           {feed_client, {store_message(kValue, WaitReply::kReady, kValue, false, true, kValue)}},
            {feed_file, {file_seed()}},
            {feed_records,
             {log_seed({{kArrival, 0}, {kArrival, 1}, {kPresent, 0}}),

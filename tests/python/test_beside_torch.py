@@ -1,9 +1,12 @@
 """farcall in one process with torch's own distributed machinery, and with an older torch."""
 
 import pytest
+from torch.distributed import TCPStore
 
+import farcall
+from farcall.testing import Group
 from launching import free_port, master_on_loopback
-from support import output_of
+from support import PRELOAD, output_of
 
 PAIR = """
     import multiprocessing, sys
@@ -79,6 +82,24 @@ def test_a_forked_child_leaves_torchs_store_to_its_parent(tmp_path):
         farcall.shutdown()
     """
     assert output_of(tmp_path, program, env=master_on_loopback()) == "5 2"
+
+
+def join_at(init_method, rank):
+    farcall.init_rpc(f"w{rank}", None, rank, 12, farcall.Options(init_method=init_method))
+    count = len(farcall.members())
+    farcall.shutdown()
+    return count
+
+
+@pytest.mark.parametrize("use_libuv", [True, False])
+def test_a_crowd_gathers_at_torchs_store(use_libuv):
+    store = TCPStore("127.0.0.1", 0, is_master=True, use_libuv=use_libuv)
+    with Group(12, init=False, preload=PRELOAD) as group:
+        for _ in range(3):
+            joins = [
+                group.submit(n, join_at, f"tcp://127.0.0.1:{store.port}", n) for n in range(12)
+            ]
+            assert [join.result() for join in joins] == [12] * 12
 
 
 def test_a_torch_without_the_exchange_table_works_too(tmp_path):

@@ -92,7 +92,7 @@ def test_a_broadcast_past_a_limit_is_refused_before_it_is_copied():
 
 @pytest.mark.usefixtures("in_worker0")
 def test_a_result_past_a_limit_fails_only_its_call():
-    with memory_capped("worker1"), pytest.raises(InvalidArgument, match="result.*256 GiB"):
+    with memory_capped("worker1"), pytest.raises(InvalidArgument, match=r"result.*256 GiB"):
         rpc.rpc_sync("worker1", huge_tensor)
 
 
@@ -151,6 +151,17 @@ def test_a_caller_with_too_much_unanswered_waits_and_takes_no_more_memory(
             assert rpc.wait_all(calls) == [size_bytes] * room
 
     fresh_group.run(0, flood)
+
+
+def test_a_small_call_does_not_wait_for_the_credit_of_a_huge_one(fresh_group):
+    def call_beside():
+        with paused("worker1"):
+            huge = rpc.rpc_async("worker1", len, (np.zeros(GIB, np.uint8),))
+            small = rpc.rpc_async("worker1", len, (np.zeros(64 << 10, np.uint8),))
+            assert rpc.metrics()["calls_in_flight"]["sent"] == 2
+        assert (small.wait(), huge.wait()) == (64 << 10, GIB)
+
+    fresh_group.run(0, call_beside)
 
 
 def test_a_name_may_have_255_bytes(tmp_path):

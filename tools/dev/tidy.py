@@ -9,6 +9,7 @@ import os
 import shlex
 import subprocess
 import sys
+import sysconfig
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,6 +23,8 @@ EXTRA_FLAGS = [
     "-Wno-ignored-optimization-argument",
     "-Wno-deprecated-declarations",  # libstdc++ 12 uses one of its own in stable_sort.
 ]
+# For programs that are not in the build, since they use an installed farcall and libtorch.
+LIBTORCH_FLAG = f"-isystem{sysconfig.get_path('purelib')}/torch/include"
 
 
 class Tidy:
@@ -36,6 +39,8 @@ class Tidy:
             return True
         start = time.monotonic()
         flags = [f"--extra-arg={flag}" for flag in EXTRA_FLAGS]
+        if source not in self._commands:
+            flags.append(f"--extra-arg={LIBTORCH_FLAG}")
         run = subprocess.run(
             [CLANG_TIDY, "--quiet", f"-p={self._build}", *flags, source],
             stdout=subprocess.PIPE,
