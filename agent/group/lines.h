@@ -39,6 +39,9 @@ class Lines {
   virtual void hang_up_on(int dialler) = 0;
 
   virtual void post_after(Duration delay, Task task) = 0;
+
+  // Whether this process has been frozen until a moment ago.
+  virtual bool has_just_thawed() const { return false; }
 };
 
 }  // namespace farcall::detail

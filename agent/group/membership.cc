@@ -140,7 +140,11 @@ void Membership::follow_the_oldest() {
 }
 
 void Membership::become_hub() {
-  hub_.emplace(ledger_, lines_, household_, [this] { enter(); });
+  took_over_late_ = lines_.has_just_thawed();
+  hub_.emplace(ledger_, lines_, household_, [this] {
+    took_over_late_ = false;
+    enter();
+  });
   if (state_ == State::kLeaving) hub_->leave();
   take_early_notes();
   for (const auto& [serial, fate] : std::exchange(failed_probes_, {})) {
@@ -222,7 +226,12 @@ void Membership::end_probe(int serial) {
 // A follower acts on it only if it comes to depend on that member, which may be fine for the rest.
 void Membership::on_probe_failed(int serial, Fate fate) {
   probes_.erase(serial);
-  if (hub_) return ledger_.bury(serial, fate);
+  if (hub_) {
+    // The fault is then its own, and carrying on would cost the group a sound member.
+    const bool was_frozen = took_over_late_ || lines_.has_just_thawed();
+    if (fate == Fate::kEstranged && was_frozen) return ledger_.bury_all_others(fate);
+    return ledger_.bury(serial, fate);
+  }
   failed_probes_[serial] = fate;
   if (serial == ledger_.table().live.begin()->first) {
     lines_.hang_up(hub_line_);

@@ -25,6 +25,7 @@ class Switchboard final : public Lines {
   void hang_up(LineId line) override;
   void hang_up_on(int dialler) override;
   void post_after(Duration delay, Task task) override;
+  bool has_just_thawed() const override;
 
   // Once the loop has stopped, from any thread.
   void close() { lines_.clear(); }
@@ -36,7 +37,6 @@ class Switchboard final : public Lines {
   };
 
   std::shared_ptr<Line> add_line(int dialler);
-  bool has_just_thawed() const;
 
   EventLoop& loop_;
   GroupNetwork& network_;

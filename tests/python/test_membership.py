@@ -164,6 +164,19 @@ def test_a_hub_that_only_some_have_given_up_on_steps_down_and_the_rest_stay_toge
         assert group.run(2, rpc.rpc_sync, "b", os.getpid) == group.pid(1)
 
 
+def test_a_frozen_heir_that_only_some_have_given_up_on_steps_down_too():
+    with Group(4, init=False) as group:
+        for rank, seconds in enumerate([2, 2, 2, 0]):
+            group.run(rank, join, "abcd"[rank], rank, group.init_method, seconds)
+        group.pause(1)
+        group.kill(0)
+        group.run(2, await_names, "c", "d")
+        group.resume(1)
+        group.run(1, await_names, "b")
+        group.run(3, await_names, "c", "d")
+        assert group.run(2, rpc.rpc_sync, "d", os.getpid) == group.pid(3)
+
+
 def test_a_newcomer_that_waited_at_a_frozen_hub_joins_those_who_gave_it_up():
     with Group(4, init=False) as group:
         for rank, name in enumerate("abc"):

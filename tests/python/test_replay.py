@@ -98,7 +98,8 @@ def test_the_command_takes_a_stage_and_options():
 
 def test_a_kernel_that_disagrees_with_the_interpreter_fails_the_command(tmp_path, monkeypatch):
     wrong = tmp_path / "cc"
-    wrong.write_text('#!/bin/sh\ncc -Dexpf=expm1f "$@"\n')
+    wrong.write_text('#!/bin/sh\ncc -include "$0.h" "$@"\n')
+    (tmp_path / "cc.h").write_text("#define __builtin_expect(value, likely) 0\n")  # Skips tails.
     wrong.chmod(0o700)
     monkeypatch.setenv("CC", str(wrong))
     assert command(SAMPLE, "--set", "features=").returncode == 0

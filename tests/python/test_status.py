@@ -61,9 +61,13 @@ def load_worker1():
     kept.append(actor.rpc_async().block(range(3)))  # Which has to be pickled.
 
 
+def cancel_the_suspended():
+    kept[2].cancel()
+
+
 def is_loaded():
-    counts = rpc.metrics()["calls_in_flight"]
-    return counts["running"] == 2 and counts["suspended"] == 2
+    counts = {"sent": 0, "queued": 1, "running": 2, "suspended": 1}
+    return rpc.metrics()["calls_in_flight"] == counts
 
 
 @pytest.fixture
@@ -72,7 +76,7 @@ def loaded(link):
         group.run(0, load_worker1)
         group.run(1, wait_until, is_loaded)
         yield group
-        group.run(0, lambda: kept[2].cancel())
+        group.run(0, cancel_the_suspended)
         group.run(1, open_gate)
 
 
