@@ -53,6 +53,15 @@ foreach(part core cuda jit rpc agent runtime)
   add_subdirectory(${part})
 endforeach()
 
+# The parts that every call passes through.
+foreach(part core rpc agent)
+  target_compile_options(farcall_${part} PRIVATE -fno-plt)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+    # Otherwise structs are cleared by `rep stos`, which is slow to start.
+    target_compile_options(farcall_${part} PRIVATE -mstringop-strategy=libcall)
+  endif()
+endforeach()
+
 add_library(farcall SHARED)
 target_link_libraries(farcall PRIVATE farcall_core farcall_cuda farcall_ops farcall_language
                                       farcall_jit farcall_rpc farcall_agent

@@ -230,17 +230,20 @@ class Decoder : public msgpack::null_visitor {
   Decoder(size_t size, const std::vector<Tensor>& tensors, ReferenceReader* reader)
       : unclaimed_(size), tensors_(tensors), reader_(reader) {}
 
-  // The outermost array is handed over as it is if `as_list`, and otherwise as a list's one item.
-  List run(std::string_view bytes, bool as_list) {
+  // With `as_list` the whole must be an array, and is for take_list().
+  Decoder& run(std::string_view bytes, bool as_list) {
     as_list_ = as_list;
     size_t offset = 0;
     if (!msgpack::parse(bytes.data(), bytes.size(), offset, *this) || offset != bytes.size()) {
       throw Error(ErrorKind::kFailed, "a message holds a malformed value");
     }
-    return std::move(current_.items);
+    return *this;
   }
 
-  bool visit_nil() { return add({}); }
+  List take_list() { return std::move(current_.items); }
+  Value take_value() { return std::move(whole_); }
+
+  bool visit_nil() { return add(Value()); }
   bool visit_boolean(bool value) { return add(value); }
   bool visit_positive_integer(uint64_t value) { return value <= INT64_MAX && add(value); }
   bool visit_negative_integer(int64_t value) { return add(value); }
@@ -308,9 +311,13 @@ class Decoder : public msgpack::null_visitor {
     Extension marker = kNoMarker;
   };
 
-  bool add(Value value) {
-    if (as_list_ && depth_ == 0) return false;
-    current_.items.push_back(std::move(value));
+  template <class T>
+  bool add(T&& value) {
+    if (depth_ == 0) {
+      whole_ = Value(std::forward<T>(value));
+      return !as_list_;
+    }
+    current_.items.emplace_back(std::forward<T>(value));
     return true;
   }
 
@@ -338,6 +345,7 @@ class Decoder : public msgpack::null_visitor {
   ReferenceReader* reader_;
   bool as_list_ = false;
   size_t depth_ = 0;
+  Value whole_;
   Container current_;
   std::vector<Container> outer_;
 };
@@ -358,12 +366,12 @@ void encode_list(std::span<const Value> items, std::string& bytes, std::vector<T
 
 Value decode_value(std::string_view bytes, const std::vector<Tensor>& tensors,
                    ReferenceReader* reader) {
-  return std::move(Decoder(bytes.size(), tensors, reader).run(bytes, false).at(0));
+  return Decoder(bytes.size(), tensors, reader).run(bytes, false).take_value();
 }
 
 List decode_list(std::string_view bytes, const std::vector<Tensor>& tensors,
                  ReferenceReader* reader) {
-  return Decoder(bytes.size(), tensors, reader).run(bytes, true);
+  return Decoder(bytes.size(), tensors, reader).run(bytes, true).take_list();
 }
 
 }  // namespace farcall::detail

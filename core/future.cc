@@ -10,16 +10,16 @@ namespace {
 using detail::FutureState;
 
 template <class Outcome>
-bool complete(FutureState& state, Outcome outcome) {
-  const FutureState::Settled settled = state.settle(std::move(outcome));
+bool complete(FutureState& state, Outcome&& outcome) {
+  const FutureState::Settled settled = state.settle(std::forward<Outcome>(outcome));
   if (settled == FutureState::Settled::kCallbacksDue) state.run_callbacks();
   return settled != FutureState::Settled::kTooLate;
 }
 
 template <class Outcome>
-Future completed(Outcome outcome) {
+Future completed(Outcome&& outcome) {
   auto state = std::make_shared<FutureState>();
-  complete(*state, std::move(outcome));
+  complete(*state, std::forward<Outcome>(outcome));
   return Future(std::move(state));
 }
 

@@ -52,7 +52,7 @@ FutureState::Settled FutureState::settle_with(Store store) {
   return due ? Settled::kCallbacksDue : Settled::kDone;
 }
 
-FutureState::Settled FutureState::settle(Value value) {
+FutureState::Settled FutureState::settle(Value&& value) {
   ValueEvents events;
   try {
     events = ValueEvents(value);
@@ -61,7 +61,7 @@ FutureState::Settled FutureState::settle(Value value) {
   }
   return settle_with([&] {
     value_ = std::move(value);
-    events_ = std::move(events);
+    if (!events.tensors().empty()) events_ = std::move(events);
   });
 }
 

@@ -41,7 +41,7 @@ class FutureState : public std::enable_shared_from_this<FutureState> {
 
   // Completes the future and wakes its waiters. On kCallbacksDue the caller must see to it that
   // run_callbacks() is called, on a thread of its choice.
-  [[nodiscard]] Settled settle(Value value);
+  [[nodiscard]] Settled settle(Value&& value);
   [[nodiscard]] Settled settle(Error error);
   void run_callbacks();
 

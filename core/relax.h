@@ -11,4 +11,12 @@ inline void relax() {
 #endif
 }
 
+inline void prefetch_for_writing(const void* address) {
+#if defined(__x86_64__)
+  asm("prefetchw %0" : : "m"(*static_cast<const char*>(address)));  // GCC's builtin needs a flag.
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 }  // namespace farcall::detail

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "farcall/core/coarse_clock.h"
 #include "farcall/core/executor.h"
 #include "farcall/core/future.h"
 #include "farcall/rpc/activity.h"
@@ -32,9 +33,7 @@ class IncomingCall {
   bool caller_is_lost() const { return caller_is_lost_.load(); }
   void lose_caller() { caller_is_lost_ = true; }
 
-  bool cancelled() const {
-    return abandoned() || (deadline_ != kNever && Clock::now() > deadline_);
-  }
+  bool cancelled() const { return abandoned() || has_passed(deadline_); }
 
   // A right that the call holds until its reply no longer reads the handler's tensors, so that the
   // next holder may change them. Set it before the call's future completes.

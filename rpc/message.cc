@@ -88,6 +88,7 @@ CallLabel label_of(std::string_view body) {
 
 Message encode_result(const Value& value) {
   Message message;
+  message.body.reserve(kUsualBodyBytes);
   encode_value(value, message.body, message.tensors, &message.references);
   return message;
 }

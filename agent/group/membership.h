@@ -72,7 +72,7 @@ class Membership final : public Lines::Listener {
   Ledger ledger_;
   State state_ = State::kOutside;
   bool is_fixed_ = false;
-  bool was_given_up_ = false;  // By some member, and none has been heard from since.
+  bool was_given_up_ = false;    // By some member, and none has been heard from since.
   bool took_over_late_ = false;  // It was frozen when the others turned to it.
   std::vector<Early> early_;
   std::map<int, LineId> probes_;  // By serial.

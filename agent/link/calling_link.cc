@@ -44,13 +44,14 @@ CallingLink::CallingLink(std::shared_ptr<LinkContext> context, WorkerInfo peer,
   for (const auto& [here, there] : device_map_) inverse_map_.emplace_back(there, here);
 }
 
-Future CallingLink::call(Message request, const CallSettings& settings) {
+Future CallingLink::call(Message&& request, const CallSettings& settings) {
   const Deadline now = Clock::now();
   const bool timed = settings.timeout > Duration::zero() && settings.timeout < kNever - now;
   const size_t bytes = message_bytes(request);
   Parcel parcel{.type = ParcelType::kRequest,
                 .id = last_id_.fetch_add(1, kRelaxed) + 1,
                 .deadline = timed ? now + settings.timeout : kNever,
+                .date = now,
                 .sequence = settings.sequence,
                 .housekeeping = settings.housekeeping,
                 .message = std::move(request)};
@@ -62,12 +63,14 @@ Future CallingLink::call(Message request, const CallSettings& settings) {
   bool on_device = false;
   try {
     if (!settings.housekeeping && !pending_.has_credit(bytes)) {
+      parcel.date = {};
       if (auto error = await_credit(bytes, parcel.deadline, settings.timeout)) {
         context_->count_refused_call();
         trace(Step::kSettled, parcel.id, traced_outcome(error));
         return Future::failed(*error);
       }
     }
+    if (!parcel.message.tensors.empty()) parcel.date = {};  // They may take long to pack.
     on_device = prepare(parcel);
   } catch (...) {
     trace(Step::kSettled, parcel.id, traced_outcome(current_error()));
@@ -77,11 +80,13 @@ Future CallingLink::call(Message request, const CallSettings& settings) {
 
   auto future = std::make_shared<FutureState>(shared_as<CallingLink>(), parcel.id);
   if (!settings.housekeeping) ++context_->calls_made;
-  const Claim claim{parcel.id, future, settings.timeout, settings.housekeeping};
-  const PendingCalls::Added added = pending_.add(claim, parcel.deadline, bytes, description);
+  const auto claim = [&] {
+    return Claim{parcel.id, future, settings.timeout, settings.housekeeping};
+  };
+  const PendingCalls::Added added = pending_.add(claim(), parcel.deadline, bytes, description);
   if (added.needs_alarm) set_alarm(parcel.deadline);
   if (added.refusal) {
-    fail(claim, *added.refusal);
+    fail(claim(), *added.refusal);
   } else if (on_device || (parcel.sequence != 0 && !behind_staging_.is_idle(parcel.sequence))) {
     if (parcel.sequence != 0) behind_staging_.enlist(parcel.sequence, parcel.id);
     on_device ? send_staged(std::move(parcel)) : send_in_turn(std::move(parcel));
@@ -91,7 +96,7 @@ Future CallingLink::call(Message request, const CallSettings& settings) {
   return Future(std::move(future));
 }
 
-void CallingLink::send_request(Parcel parcel, Deadline now) {
+void CallingLink::send_request(Parcel&& parcel, Deadline now) {
   trace(Step::kSent, parcel.id);
   const uint32_t burst =
       now - last_sent_.load(kRelaxed) < kBurstGap ? burst_length_.load(kRelaxed) + 1 : 1;
@@ -145,6 +150,7 @@ void CallingLink::send_late(Parcel parcel) {
     return;
   }
   trace(Step::kSent, id);
+  parcel.date = {};
   send_promptly(std::move(parcel));
   check_on_soon();
   // A cancellation that has slipped in between was sent too early to mean anything.
@@ -225,7 +231,7 @@ bool CallingLink::poll_and_post() {
   return true;
 }
 
-void CallingLink::on_parcel(Parcel parcel, Tasks& due) {
+void CallingLink::on_parcel(Parcel& parcel, Tasks& due) {
   if (parcel.type == ParcelType::kPong) return;
   if (parcel.type != ParcelType::kResult && parcel.type != ParcelType::kError) {
     throw Error(ErrorKind::kFailed, "it sent a request where a reply belongs");

@@ -14,7 +14,7 @@ class CallingLink final : public Link, public FutureSource {
   CallingLink(std::shared_ptr<LinkContext> context, WorkerInfo peer, DeviceMap device_map);
 
   // As Agent::call().
-  Future call(Message request, const CallSettings& settings);
+  Future call(Message&& request, const CallSettings& settings);
 
   size_t pending_calls() const { return pending_.unclaimed(); }
 
@@ -29,14 +29,14 @@ class CallingLink final : public Link, public FutureSource {
   void expedite(uint64_t ticket) override;
   void abandon(uint64_t ticket) override;
 
-  void on_parcel(Parcel parcel, Tasks& due) override;
+  void on_parcel(Parcel& parcel, Tasks& due) override;
   Need need_for_calls() override;
   bool has_open_calls() override { return !pending_.empty(); }
   void describe_calls(LinkActivity& activity) override;
   void on_closed(const Error& error) override;
 
   std::optional<Error> await_credit(size_t bytes, Deadline deadline, Duration timeout);
-  void send_request(Parcel parcel, Deadline now);
+  void send_request(Parcel&& parcel, Deadline now);
   void send_staged(Parcel parcel);
   void send_in_turn(Parcel parcel);
   void send_late(Parcel parcel);

@@ -19,30 +19,32 @@ void FrameReader::begin_turn() {
   wire_is_dry_ = false;
 }
 
-std::optional<FrameReader::Frame> FrameReader::next(Wire& wire) {
+FrameReader::Frame* FrameReader::next(Wire& wire) {
+  Parcel& parcel = frame_.parcel;
   if (part_ == Part::kHeader) {
-    if (!fill(wire, &header_, sizeof header_)) return std::nullopt;
+    if (!fill(wire, &header_, sizeof header_)) return nullptr;
     begin_parcel();
-    part_ = Part::kTable;
+    part_ = header_.table_bytes == 0 && !parcel.body_is_last_tensor ? Part::kBody : Part::kTable;
   }
   if (part_ == Part::kTable) {
-    if (!fill_table(wire)) return std::nullopt;
+    if (!fill_table(wire)) return nullptr;
     if (header_.table_checksum != table_checksum(table_)) throw_corrupt();
-    routes_ = read_table(table_, parcel_);
+    routes_ = read_table(table_, parcel);
     part_ = Part::kBody;
   }
   if (part_ == Part::kBody) {
-    if (!fill(wire, parcel_.message.body.data(), header_.body_bytes)) return std::nullopt;
+    if (!fill(wire, parcel.message.body.data(), header_.body_bytes)) return nullptr;
     part_ = Part::kTensors;
   }
   for (; filled_tensors_ < routes_.in_frame.size(); ++filled_tensors_) {
     const Tensor& tensor = routes_.in_frame[filled_tensors_];
-    if (!fill(wire, tensor.data(), tensor.bytes())) return std::nullopt;
+    if (!fill(wire, tensor.data(), tensor.bytes())) return nullptr;
   }
   part_ = Part::kHeader;
   filled_tensors_ = 0;
   routes_.in_frame.clear();
-  return Frame{std::exchange(parcel_, {}), std::move(routes_.by_channel)};
+  frame_.by_channel = std::move(routes_.by_channel);
+  return &frame_;
 }
 
 void FrameReader::begin_parcel() {
@@ -51,14 +53,17 @@ void FrameReader::begin_parcel() {
       header_.body_bytes > kMaxBodyBytes) {
     throw Error(ErrorKind::kFailed, "a frame is malformed");
   }
-  parcel_.type = header_.type;
-  parcel_.id = header_.id;
-  parcel_.sequence = header_.sequence;
-  parcel_.loan = header_.loan;
-  parcel_.housekeeping = header_.housekeeping != 0;
-  parcel_.body_is_last_tensor = header_.body_is_last_tensor != 0;
+  std::destroy_at(&frame_.parcel);  // Assigning a new one takes three times as long.
+  Parcel& parcel = *new (&frame_.parcel) Parcel;
+  parcel.type = header_.type;
+  parcel.id = header_.id;
+  parcel.sequence = header_.sequence;
+  parcel.loan = header_.loan;
+  parcel.housekeeping = header_.housekeeping != 0;
+  parcel.body_is_last_tensor = header_.body_is_last_tensor != 0;
   if (header_.nanoseconds_left >= 0 || header_.type == ParcelType::kPong) read_times();
-  parcel_.message.body.resize(header_.body_bytes);
+  parcel.message.body.resize(header_.body_bytes);
+  if (header_.table_bytes == 0 && table_.empty()) return;
   if (table_.capacity() > kBufferBytes) table_ = std::string();
   table_.resize(std::min<size_t>(header_.table_bytes, kBufferBytes));
 }
@@ -76,14 +81,16 @@ bool FrameReader::fill_table(Wire& wire) {
 // The smallest gap between the two clocks stands for no delay. A pong starts that measurement anew,
 // since clocks drift, and stop while a machine is suspended.
 void FrameReader::read_times() {
-  const Deadline now = Clock::now();
+  Parcel& parcel = frame_.parcel;
+  if (read_at_ == Deadline()) read_at_ = Clock::now();
+  const Deadline now = parcel.date = read_at_;
   const double gap = static_cast<double>(std::chrono::nanoseconds(now.time_since_epoch()).count()) -
                      static_cast<double>(header_.sent_at);
   if (header_.type == ParcelType::kPong || gap < smallest_clock_gap_) smallest_clock_gap_ = gap;
   if (header_.nanoseconds_left < 0) return;
   const std::chrono::nanoseconds left(header_.nanoseconds_left);
-  parcel_.deadline = left < kNever - now ? now + left : kNever;
-  parcel_.may_be_overdue = gap - smallest_clock_gap_ > static_cast<double>(left.count());
+  parcel.deadline = left < kNever - now ? now + left : kNever;
+  parcel.may_be_overdue = gap - smallest_clock_gap_ > static_cast<double>(left.count());
 }
 
 // False if the wire has run dry first. The next call, for the same memory, goes on from there.
@@ -113,6 +120,7 @@ bool FrameReader::fill(Wire& wire, void* data, size_t bytes) {
 size_t FrameReader::read(Wire& wire, std::span<char> into) {
   const size_t count = wire.read(into);
   bytes_this_turn_ += count;
+  if (count != 0) read_at_ = {};
   // After a short read, asking again would only delay the frames in hand.
   wire_is_dry_ = count < into.size() || bytes_this_turn_ >= kMaxBytesPerTurn;
   return count;

@@ -2,7 +2,6 @@
 
 #include <limits>
 #include <memory>
-#include <optional>
 
 #include "farcall/agent/link/frame.h"
 #include "farcall/agent/link/tensor_table.h"
@@ -22,8 +21,9 @@ class FrameReader {
   // Begins a turn, in which next() reads a bounded number of bytes.
   void begin_turn();
 
-  // Nothing if no further frame is whole yet. Throws if the bytes are malformed.
-  std::optional<Frame> next(Wire& wire);
+  // Null if no further frame is whole yet. Move from it what is to outlast the next call.
+  // Throws if the bytes are malformed.
+  Frame* next(Wire& wire);
 
   bool read_this_turn() const { return bytes_this_turn_ != 0; }
   bool has_buffered_bytes() const { return !buffered_.empty(); }
@@ -42,6 +42,7 @@ class FrameReader {
   std::span<char> buffered_;
   size_t bytes_this_turn_ = 0;
   bool wire_is_dry_ = false;
+  Deadline read_at_{};  // Of the latest bytes, once a frame has asked.
   double smallest_clock_gap_ = std::numeric_limits<double>::infinity();  // In nanoseconds.
 
   Part part_ = Part::kHeader;
@@ -51,7 +52,7 @@ class FrameReader {
   FrameHeader header_{};
   std::string table_;
   TensorRoutes routes_;
-  Parcel parcel_;
+  Frame frame_;
 };
 
 }  // namespace farcall::detail

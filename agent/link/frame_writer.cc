@@ -1,6 +1,7 @@
 #include "farcall/agent/link/frame_writer.h"
 
 #include <climits>
+#include <utility>
 
 #include "farcall/agent/link/tensor_table.h"
 
@@ -13,6 +14,9 @@ constexpr size_t kMaxFlushBytes = size_t{2} << 20;
 // Credit keeps a sound peer far below this.
 constexpr size_t kMaxQueuedFrames = size_t{1} << 20;
 
+// Beyond this, the buffer of a backlog that has cleared is freed.
+constexpr size_t kMaxIdleBufferBytes = size_t{64} << 10;
+
 int64_t nanoseconds_left(Deadline deadline, Deadline now) {
   if (deadline == kNever) return -1;
   return std::max<int64_t>(0, std::chrono::nanoseconds(deadline - now).count());
@@ -20,46 +24,44 @@ int64_t nanoseconds_left(Deadline deadline, Deadline now) {
 
 }  // namespace
 
-std::vector<Tensor> FrameWriter::add(Parcel parcel, size_t inline_bytes) {
-  if (frames_.size() == kMaxQueuedFrames) {
+std::vector<Tensor> FrameWriter::add(Parcel&& parcel, size_t inline_bytes) {
+  if (frame_ends_.size() == kMaxQueuedFrames) {
     throw Error(ErrorKind::kFailed, "it has left a million messages unread");
   }
-  Frame& frame = frames_.emplace_back();
-  TensorRoutes routes = write_table(parcel, inline_bytes, frame.table);
-  frame.body = std::move(parcel.message.body);
-  frame.tensors = std::move(routes.in_frame);
+  const std::string& body = parcel.message.body;
+  std::string table;
+  TensorRoutes routes;
+  if (!parcel.message.tensors.empty()) routes = write_table(parcel, inline_bytes, table);
   const bool is_dated = parcel.deadline != kNever || parcel.type == ParcelType::kPong;
-  const Deadline now = is_dated ? Clock::now() : Deadline();
-  frame.header = {parcel.id,
-                  nanoseconds_left(parcel.deadline, now),
-                  std::chrono::nanoseconds(now.time_since_epoch()).count(),
-                  parcel.sequence,
-                  parcel.loan,
-                  static_cast<uint32_t>(frame.table.size()),
-                  static_cast<uint32_t>(frame.body.size()),
-                  parcel.type,
-                  parcel.housekeeping,
-                  parcel.body_is_last_tensor};
-  seal(frame.header, frame.table, frames_added_++);
-  add_piece(frame, &frame.header, sizeof frame.header);
-  add_piece(frame, frame.table.data(), frame.table.size());
-  add_piece(frame, frame.body.data(), frame.body.size());
-  for (const Tensor& tensor : frame.tensors) add_piece(frame, tensor.data(), tensor.bytes());
+  if (is_dated && parcel.date == Deadline()) parcel.date = Clock::now();
+  FrameHeader header{parcel.id,
+                     nanoseconds_left(parcel.deadline, parcel.date),
+                     std::chrono::nanoseconds(parcel.date.time_since_epoch()).count(),
+                     parcel.sequence,
+                     parcel.loan,
+                     static_cast<uint32_t>(table.size()),
+                     static_cast<uint32_t>(body.size()),
+                     parcel.type,
+                     parcel.housekeeping,
+                     parcel.body_is_last_tensor};
+  seal(header, table, frames_added_++);
+  buffer_.append(reinterpret_cast<const char*>(&header), sizeof header).append(table).append(body);
+  const size_t buffered = sizeof header + table.size() + body.size();
+  trailing_bytes_ += buffered;
+  added_bytes_ += buffered;
+  for (Tensor& tensor : routes.in_frame) {
+    const std::span data(static_cast<char*>(tensor.data()), tensor.bytes());
+    stretches_.push_back({std::exchange(trailing_bytes_, 0), data, std::move(tensor)});
+    added_bytes_ += data.size();
+  }
+  frame_ends_.push_back(added_bytes_);
   return std::move(routes.by_channel);
-}
-
-void FrameWriter::add_piece(Frame& frame, const void* data, size_t bytes) {
-  if (bytes == 0) return;
-  pieces_.push_back({const_cast<void*>(data), bytes});
-  frame.unwritten_bytes += bytes;
-  queued_bytes_ += bytes;
 }
 
 size_t FrameWriter::flush(Wire& wire, std::vector<Tensor>& spent) {
   size_t total = 0;
-  while (queued_bytes_ != 0 && total < kMaxFlushBytes) {
-    const size_t count = std::min<size_t>(pieces_.size() - next_piece_, IOV_MAX);
-    const size_t written = wire.write({&pieces_[next_piece_], count});
+  while (queued_bytes() != 0 && total < kMaxFlushBytes) {
+    const size_t written = write(wire);
     if (written == 0) break;
     advance(written, spent);
     total += written;
@@ -67,26 +69,45 @@ size_t FrameWriter::flush(Wire& wire, std::vector<Tensor>& spent) {
   return total;
 }
 
-void FrameWriter::advance(size_t bytes, std::vector<Tensor>& spent) {
-  queued_bytes_ -= bytes;
-  for (size_t left = bytes; left != 0;) {
-    iovec& piece = pieces_[next_piece_];
-    const size_t count = std::min(left, piece.iov_len);
-    piece = {static_cast<char*>(piece.iov_base) + count, piece.iov_len - count};
-    left -= count;
-    if (piece.iov_len == 0) ++next_piece_;
+size_t FrameWriter::write(Wire& wire) {
+  char* buffered = buffer_.data() + buffer_start_;
+  pieces_.clear();
+  for (const Stretch& stretch : stretches_) {
+    if (stretch.buffered_bytes != 0) pieces_.push_back({buffered, stretch.buffered_bytes});
+    buffered += stretch.buffered_bytes;
+    if (!stretch.data.empty()) pieces_.push_back({stretch.data.data(), stretch.data.size()});
+    if (pieces_.size() + 2 > IOV_MAX) return wire.write(pieces_);
+  }
+  if (trailing_bytes_ != 0) pieces_.push_back({buffered, trailing_bytes_});
+  return wire.write(pieces_);
+}
 
-    Frame& frame = frames_.front();
-    frame.unwritten_bytes -= count;
-    if (frame.unwritten_bytes != 0) continue;
-    if (spent.empty()) spent.swap(frame.tensors);
-    std::move(frame.tensors.begin(), frame.tensors.end(), std::back_inserter(spent));
-    frames_.pop_front();
+void FrameWriter::advance(size_t bytes, std::vector<Tensor>& spent) {
+  written_bytes_ += bytes;
+  while (!frame_ends_.empty() && frame_ends_.front() <= written_bytes_) frame_ends_.pop_front();
+  const auto take_buffered = [&](size_t& unwritten) {
+    const size_t count = std::min(bytes, unwritten);
+    unwritten -= count;
+    bytes -= count;
+    buffer_start_ += count;
+  };
+  for (; !stretches_.empty(); stretches_.pop_front()) {
+    Stretch& stretch = stretches_.front();
+    take_buffered(stretch.buffered_bytes);
+    const size_t count = std::min(bytes, stretch.data.size());
+    stretch.data = stretch.data.subspan(count);
+    bytes -= count;
+    if (stretch.buffered_bytes != 0 || !stretch.data.empty()) break;
+    spent.push_back(std::move(stretch.tensor));
   }
-  if (2 * next_piece_ >= pieces_.size()) {
-    pieces_.erase(pieces_.begin(), pieces_.begin() + next_piece_);
-    next_piece_ = 0;
-  }
+  take_buffered(trailing_bytes_);
+  reclaim_buffer();
+}
+
+void FrameWriter::reclaim_buffer() {
+  if (2 * buffer_start_ < buffer_.size()) return;
+  buffer_.erase(0, std::exchange(buffer_start_, 0));
+  if (buffer_.empty() && buffer_.capacity() > kMaxIdleBufferBytes) buffer_.shrink_to_fit();
 }
 
 }  // namespace farcall::detail

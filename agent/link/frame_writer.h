@@ -7,36 +7,43 @@
 
 namespace farcall::detail {
 
-// Frames on their way to a wire. Tensors are written from where they are. For one thread at a time.
+// Frames on their way to a wire. Tensors are written from where they are, and all else from one
+// buffer, so that a frame costs no allocation. For one thread at a time.
 class FrameWriter {
  public:
   // Puts up to `inline_bytes` of the parcel's tensors in its frame, and returns the others. Throws
   // if the peer has long stopped reading.
-  std::vector<Tensor> add(Parcel parcel, size_t inline_bytes);
+  std::vector<Tensor> add(Parcel&& parcel, size_t inline_bytes);
 
-  // Writes what the wire takes, and returns how much. The tensors of finished frames are added to
-  // `spent`, for the caller to drop where that is safe.
+  // Writes what the wire takes, and returns how much. The tensors that are then written are added
+  // to `spent`, for the caller to drop where that is safe.
   size_t flush(Wire& wire, std::vector<Tensor>& spent);
 
-  size_t queued_bytes() const { return queued_bytes_; }
+  size_t queued_bytes() const { return added_bytes_ - written_bytes_; }
 
  private:
-  struct Frame {
-    FrameHeader header{};
-    std::string table;
-    std::string body;
-    std::vector<Tensor> tensors;
-    size_t unwritten_bytes = 0;
+  // Some bytes of the buffer, and then a tensor's.
+  struct Stretch {
+    size_t buffered_bytes;
+    std::span<char> data;
+    Tensor tensor;
   };
 
-  void add_piece(Frame& frame, const void* data, size_t bytes);
+  size_t write(Wire& wire);
   void advance(size_t bytes, std::vector<Tensor>& spent);
+  void reclaim_buffer();
 
-  std::deque<Frame> frames_;
-  std::vector<iovec> pieces_;  // Into frames_. Those before next_piece_ are written.
-  size_t next_piece_ = 0;
-  size_t queued_bytes_ = 0;
+  std::string buffer_;
+  size_t buffer_start_ = 0;  // What is before it is written.
+  std::deque<Stretch> stretches_;
+  size_t trailing_bytes_ = 0;  // Of the buffer, after the last stretch.
+  std::vector<iovec> pieces_;  // Only to save allocations.
+
+  // Since the start.
+  uint64_t added_bytes_ = 0;
+  uint64_t written_bytes_ = 0;
   uint64_t frames_added_ = 0;
+  std::deque<uint64_t> frame_ends_;  // Of those that are not yet written.
 };
 
 }  // namespace farcall::detail

@@ -106,7 +106,7 @@ bool Link::prepare(Parcel& parcel) const {
   return pack(parcel);
 }
 
-bool Link::send(Parcel parcel, bool more_follows) {
+bool Link::send(Parcel&& parcel, bool more_follows) {
   std::vector<Tensor> spent;
   try {
     if (!parcel.message.references.empty() && !closed_) {
@@ -116,7 +116,7 @@ bool Link::send(Parcel parcel, bool more_follows) {
     const std::lock_guard lock(write_mutex_);
     if (closed_) return false;
     if (!wire_) {
-      unsent_.push_back(std::move(parcel));
+      unsent_.emplace_back(std::move(parcel)).date = {};
       return false;
     }
     enqueue(std::move(parcel));
@@ -132,7 +132,7 @@ bool Link::send(Parcel parcel, bool more_follows) {
   }
 }
 
-void Link::enqueue(Parcel parcel) {
+void Link::enqueue(Parcel&& parcel) {
   const size_t queued = writer_.queued_bytes();
   const size_t inline_bytes =
       std::max(kMinInlineBytes, traits_.inline_bytes - std::min(queued, traits_.inline_bytes));
@@ -192,8 +192,8 @@ bool Link::pump_wire(Tasks& due) {
   reader_.begin_turn();
   int frames = 0;
   for (; frames < kMaxFramesPerPump; ++frames) {
-    std::optional<FrameReader::Frame> frame = reader_.next(*wire_);
-    if (!frame) break;
+    FrameReader::Frame* const frame = reader_.next(*wire_);
+    if (frame == nullptr) break;
     const uint64_t id = frame->parcel.id;
     if (frame->parcel.type == ParcelType::kPing) {
       send_promptly({ParcelType::kPong, id});
@@ -201,9 +201,10 @@ bool Link::pump_wire(Tasks& due) {
     }
     on_announced(frame->parcel);
     if (frame->by_channel.empty()) {
-      deliver(std::move(frame->parcel), due);
+      deliver(frame->parcel, due);
       continue;
     }
+    frame->parcel.date = {};
     if (!channel_ || !incomplete_.try_emplace(id, std::move(frame->parcel)).second) {
       throw Error(ErrorKind::kFailed, "it announced tensors that cannot come");
     }
@@ -215,15 +216,18 @@ bool Link::pump_wire(Tasks& due) {
 
 bool Link::pump_channel(Tasks& due) {
   if (!channel_->pump(arrived_)) return false;
-  for (const uint64_t id : arrived_) deliver(std::move(incomplete_.extract(id).mapped()), due);
+  for (const uint64_t id : arrived_) deliver(incomplete_.extract(id).mapped(), due);
   arrived_.clear();
   return true;
 }
 
-void Link::deliver(Parcel parcel, Tasks& due) {
+void Link::deliver(Parcel& parcel, Tasks& due) {
   if (parcel.loan != 0)
     parcel.message.borrower = context_->lending->borrow(peer_.serial, parcel.loan);
-  on_parcel(std::move(parcel), due);
+  on_parcel(parcel, due);
+  // Or the reader would keep them until its next frame.
+  parcel.message.tensors.clear();
+  parcel.message.borrower.reset();
 }
 
 Pollable::Need Link::need() {

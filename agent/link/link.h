@@ -54,9 +54,9 @@ class Link : public Pollable {
 
   // Writes at once what the wire takes, unless `more_follows` and it pays to wait for that. True if
   // something is left, which moves only when the link is polled.
-  [[nodiscard]] bool send(Parcel parcel, bool more_follows = false);
+  [[nodiscard]] bool send(Parcel&& parcel, bool more_follows = false);
 
-  void send_promptly(Parcel parcel, bool more_follows = false) {
+  void send_promptly(Parcel&& parcel, bool more_follows = false) {
     if (send(std::move(parcel), more_follows)) poke();
   }
 
@@ -75,7 +75,7 @@ class Link : public Pollable {
   // Called by the holder. Throwing closes the link. Parcels are announced in the order sent, before
   // their large tensors have come.
   virtual void on_announced(const Parcel&) {}
-  virtual void on_parcel(Parcel parcel, Tasks& due) = 0;
+  virtual void on_parcel(Parcel& parcel, Tasks& due) = 0;
   virtual Need need_for_calls() = 0;
 
   // Called from any thread.
@@ -89,11 +89,11 @@ class Link : public Pollable {
   Need need() final;
   bool prepare_to_sleep() final;
 
-  void enqueue(Parcel parcel);
+  void enqueue(Parcel&& parcel);
   size_t flush(std::vector<Tensor>& spent);
   bool pump_wire(Tasks& due);
   bool pump_channel(Tasks& due);
-  void deliver(Parcel parcel, Tasks& due);
+  void deliver(Parcel& parcel, Tasks& due);
   void free_resources();
 
   const WorkerInfo peer_;

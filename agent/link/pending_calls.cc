@@ -14,7 +14,7 @@ PendingCalls::Added PendingCalls::add(Claim call, Deadline deadline, size_t byte
   const std::lock_guard lock(mutex_);
   if (closed_with_) return {.refusal = closed_with_};
   const uint64_t id = call.id;
-  entries_.try_emplace(id, Entry{std::move(call), deadline, bytes, description});
+  entries_.add(id, {std::move(call), deadline, bytes, description});
   count_ = entries_.size();
   bytes_.store(bytes_ + bytes, std::memory_order_relaxed);
   return {.needs_alarm = needs_alarm(deadline)};
@@ -22,12 +22,12 @@ PendingCalls::Added PendingCalls::add(Claim call, Deadline deadline, size_t byte
 
 std::optional<PendingCalls::Claim> PendingCalls::answer(uint64_t id) {
   const std::lock_guard lock(mutex_);
-  const auto found = entries_.find(id);
-  if (found == entries_.end()) return std::nullopt;
-  std::optional<Claim> claim = take_claim(found->second);
+  Entry* const entry = entries_.find(id);
+  if (entry == nullptr) return std::nullopt;
+  std::optional<Claim> claim = take_claim(*entry);
   const bool had_credit = has_credit(kMaxBytes);
-  bytes_.store(bytes_ - found->second.bytes, std::memory_order_relaxed);
-  entries_.erase(found);
+  bytes_.store(bytes_ - entry->bytes, std::memory_order_relaxed);
+  entries_.erase(id);
   count_.store(entries_.size(), std::memory_order_relaxed);
   if (!had_credit) credit_freed_.notify_all();
   return claim;
@@ -35,8 +35,8 @@ std::optional<PendingCalls::Claim> PendingCalls::answer(uint64_t id) {
 
 std::optional<PendingCalls::Claim> PendingCalls::give_up(uint64_t id) {
   const std::lock_guard lock(mutex_);
-  const auto found = entries_.find(id);
-  return found == entries_.end() ? std::nullopt : take_claim(found->second);
+  Entry* const entry = entries_.find(id);
+  return entry == nullptr ? std::nullopt : take_claim(*entry);
 }
 
 std::vector<PendingCalls::Claim> PendingCalls::expire(Deadline& alarm) {
@@ -44,14 +44,14 @@ std::vector<PendingCalls::Claim> PendingCalls::expire(Deadline& alarm) {
   const std::lock_guard lock(mutex_);
   alarms_.erase(std::exchange(alarm, kNever));
   const Deadline now = Clock::now();
-  for (auto& [id, entry] : entries_) {
-    if (!entry.claim.future) continue;
+  entries_.for_each([&](Entry& entry) {
+    if (!entry.claim.future) return;
     if (entry.deadline <= now) {
       expired.push_back(*take_claim(entry));
     } else {
       alarm = std::min(alarm, entry.deadline);
     }
-  }
+  });
   if (!needs_alarm(alarm)) alarm = kNever;
   return expired;
 }
@@ -60,9 +60,9 @@ std::vector<PendingCalls::Claim> PendingCalls::close(const Error& error) {
   std::vector<Claim> claims;
   const std::lock_guard lock(mutex_);
   closed_with_ = error;
-  for (auto& [id, entry] : entries_) {
+  entries_.for_each([&](Entry& entry) {
     if (entry.claim.future) claims.push_back(*take_claim(entry));
-  }
+  });
   entries_ = {};
   count_ = 0;
   bytes_ = 0;
@@ -72,21 +72,21 @@ std::vector<PendingCalls::Claim> PendingCalls::close(const Error& error) {
 
 void PendingCalls::make_urgent(uint64_t id) {
   const std::lock_guard lock(mutex_);
-  const auto found = entries_.find(id);
-  if (found == entries_.end() || !found->second.claim.future) return;
-  if (!std::exchange(found->second.urgent, true)) ++urgent_;
+  Entry* const entry = entries_.find(id);
+  if (entry != nullptr && entry->claim.future && !std::exchange(entry->urgent, true)) ++urgent_;
 }
 
 bool PendingCalls::is_claimed(uint64_t id) const {
   const std::lock_guard lock(mutex_);
-  const auto found = entries_.find(id);
-  return found == entries_.end() || !found->second.claim.future;
+  const Entry* const entry = entries_.find(id);
+  return entry == nullptr || !entry->claim.future;
 }
 
 size_t PendingCalls::unclaimed() const {
   const std::lock_guard lock(mutex_);
-  return std::count_if(entries_.begin(), entries_.end(),
-                       [](const auto& each) { return each.second.claim.future != nullptr; });
+  size_t count = 0;
+  entries_.for_each([&](const Entry& entry) { count += entry.claim.future ? 1 : 0; });
+  return count;
 }
 
 // If so, it counts as set.
@@ -98,17 +98,17 @@ bool PendingCalls::needs_alarm(Deadline deadline) {
 
 void PendingCalls::add_unclaimed(std::vector<Future>& calls) const {
   const std::lock_guard lock(mutex_);
-  for (const auto& [id, entry] : entries_) {
+  entries_.for_each([&](const Entry& entry) {
     if (entry.claim.future && !entry.claim.housekeeping) calls.emplace_back(entry.claim.future);
-  }
+  });
 }
 
 std::vector<OpenCall> PendingCalls::describe_unclaimed() const {
   std::vector<OpenCall> calls;
   const std::lock_guard lock(mutex_);
-  for (const auto& [id, entry] : entries_) {
+  entries_.for_each([&](const Entry& entry) {
     if (entry.claim.future) calls.push_back(entry.description);
-  }
+  });
   return calls;
 }
 

@@ -4,8 +4,8 @@
 #include <mutex>
 #include <optional>
 #include <set>
-#include <unordered_map>
 
+#include "farcall/agent/link/id_map.h"
 #include "farcall/core/future_state.h"
 #include "farcall/rpc/activity.h"
 
@@ -81,7 +81,7 @@ class PendingCalls {
 
   mutable std::mutex mutex_;  // Guards all below. No other lock is taken under it.
   std::condition_variable credit_freed_;
-  std::unordered_map<uint64_t, Entry> entries_;
+  IdMap<Entry> entries_;
   std::set<Deadline> alarms_;  // Set and not yet rung. None can be taken back, so all are used.
   std::optional<Error> closed_with_;
 };

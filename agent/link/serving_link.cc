@@ -18,13 +18,14 @@ constexpr size_t kMaxCallsOfAnyKind = 16 * CallerLoad::kMaxCalls;
 }  // namespace
 
 struct ServingLink::ServedCall : IncomingCall {
-  ServedCall(const WorkerInfo& caller, Parcel parcel)
+  ServedCall(const WorkerInfo& caller, Parcel&& parcel)
       : IncomingCall(caller, parcel.deadline),
         id(parcel.id),
         sequence(parcel.sequence),
         housekeeping(parcel.housekeeping),
         bytes(message_bytes(parcel.message)),
         label(label_of(parcel)),
+        arrival(parcel.date != Deadline() ? parcel.date : Clock::now()),
         request(std::move(parcel)) {}
 
   const uint64_t id;
@@ -32,7 +33,7 @@ struct ServingLink::ServedCall : IncomingCall {
   const bool housekeeping;
   const size_t bytes;
   const CallLabel label;
-  const Deadline arrival = Clock::now();
+  const Deadline arrival;
   Parcel request;  // For the task that serves it.
 
   bool awaits_pong = false;  // For the link's holder.
@@ -45,6 +46,8 @@ struct ServingLink::ServedCall : IncomingCall {
 
   std::atomic<bool> has_started{false};
   std::atomic<bool> answered{false};
+
+  void drop_request() { const Message dropped = std::move(request.message); }
 
   OpenCall describe() const {
     using State = OpenCall::State;
@@ -59,7 +62,7 @@ void ServingLink::on_announced(const Parcel& parcel) {
   if (parcel.sequence != 0) sequences_.enlist(parcel.sequence, parcel.id);
 }
 
-void ServingLink::on_parcel(Parcel parcel, Tasks& due) {
+void ServingLink::on_parcel(Parcel& parcel, Tasks& due) {
   switch (parcel.type) {
     case ParcelType::kRequest:
       return on_request(std::move(parcel), due);
@@ -72,7 +75,7 @@ void ServingLink::on_parcel(Parcel parcel, Tasks& due) {
   }
 }
 
-void ServingLink::on_request(Parcel parcel, Tasks& due) {
+void ServingLink::on_request(Parcel&& parcel, Tasks& due) {
   auto call = std::make_shared<ServedCall>(peer(), std::move(parcel));
   --arriving_;
   if (tracing()) trace_call(Step::kArrived, call->id, call->arrival, call->label, call->bytes);
@@ -84,7 +87,7 @@ void ServingLink::on_request(Parcel parcel, Tasks& due) {
       lock.unlock();
       return refuse(std::move(call), due);
     }
-    if (!unanswered_.try_emplace(call->id, call).second) {
+    if (!unanswered_.add(call->id, CallPointer(call))) {
       throw Error(ErrorKind::kFailed, "it sent a request twice");
     }
     if (!call->housekeeping) ++context_->calls_served;
@@ -119,8 +122,8 @@ void ServingLink::on_cancel(uint64_t id) {
 
 ServingLink::CallPointer ServingLink::find(uint64_t id) {
   const std::lock_guard lock(mutex_);
-  const auto found = unanswered_.find(id);
-  return found == unanswered_.end() ? nullptr : found->second;
+  const CallPointer* const found = unanswered_.find(id);
+  return found == nullptr ? nullptr : *found;
 }
 
 bool ServingLink::has_open_calls() {
@@ -130,7 +133,8 @@ bool ServingLink::has_open_calls() {
 
 void ServingLink::describe_calls(LinkActivity& activity) {
   const std::lock_guard lock(mutex_);
-  for (const auto& [id, call] : unanswered_) activity.calls.push_back(call->describe());
+  unanswered_.for_each(
+      [&](const CallPointer& call) { activity.calls.push_back(call->describe()); });
 }
 
 void ServingLink::start(CallPointer call, Tasks& due) {
@@ -150,10 +154,10 @@ void ServingLink::on_closed(const Error&) {
   accepting_ = false;
   const auto calls = std::exchange(unanswered_, {});
   lock.unlock();
-  for (const auto& [id, call] : calls) {
+  calls.for_each([&](const CallPointer& call) {
     call->lose_caller();
     abandon(*call);
-  }
+  });
   closed_callback_(*this);
 }
 
@@ -167,7 +171,7 @@ void ServingLink::abandon(ServedCall& call) {
 // Or else one stuck actor could come to hold all the credit of its caller.
 void ServingLink::drop_if_in_line(ServedCall& call) {
   if (!call.is_in_line.exchange(false)) return;
-  call.request = {};
+  call.drop_request();
   answer_unwanted(call);
 }
 
@@ -181,7 +185,7 @@ void ServingLink::serve_in_turn(CallPointer call) {
 void ServingLink::serve(const CallPointer& call) {
   run(call).add_callback(
       [self = shared_as<ServingLink>(), call](const Future& done) { self->answer(*call, done); });
-  call->request = {};
+  call->drop_request();
   if (!call->answered) set_parked(*call);
 }
 
@@ -246,7 +250,7 @@ void ServingLink::send_error(uint64_t id, const Error& error) {
 }
 
 // The streams that are current here have waited for the handler's events.
-void ServingLink::send_answer(Parcel parcel) {
+void ServingLink::send_answer(Parcel&& parcel) {
   const bool on_device = prepare(parcel);
   trace(Step::kReplied, parcel.id);
   if (!on_device) return send_promptly(std::move(parcel), Reactor::has_more_tasks());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "farcall/agent/link/caller_load.h"
+#include "farcall/agent/link/id_map.h"
 #include "farcall/agent/link/link.h"
 #include "farcall/agent/link/sequences.h"
 
@@ -20,13 +21,13 @@ class ServingLink final : public Link {
   using CallPointer = std::shared_ptr<ServedCall>;
 
   void on_announced(const Parcel& parcel) override;
-  void on_parcel(Parcel parcel, Tasks& due) override;
+  void on_parcel(Parcel& parcel, Tasks& due) override;
   Need need_for_calls() override { return Need::kPromptly; }
   bool has_open_calls() override;
   void describe_calls(LinkActivity& activity) override;
   void on_closed(const Error& error) override;
 
-  void on_request(Parcel parcel, Tasks& due);
+  void on_request(Parcel&& parcel, Tasks& due);
   void refuse(CallPointer call, Tasks& due);
   void on_pong(uint64_t id, Tasks& due);
   void on_cancel(uint64_t id);
@@ -44,14 +45,14 @@ class ServingLink final : public Link {
   void answer_unwanted(ServedCall& call);
   bool claim(ServedCall& call);
   void send_error(uint64_t id, const Error& error);
-  void send_answer(Parcel parcel);
+  void send_answer(Parcel&& parcel);
 
   const std::function<void(ServingLink&)> closed_callback_;
   Sequences<CallPointer> sequences_;
   size_t arriving_ = 0;  // Requests that are announced and not yet whole. For the holder.
 
   std::mutex mutex_;  // Guards all below. No other lock is taken under it.
-  std::unordered_map<uint64_t, CallPointer> unanswered_;
+  IdMap<CallPointer> unanswered_;
   CallerLoad load_;  // Of those, housekeeping aside.
   bool accepting_ = true;
 };

@@ -32,6 +32,7 @@ class ShmWire final : public Wire {
     if (written == 0) return 0;
     writer_.publish();
     segment_->tell_peer(ShmSegment::kBytes);
+    writer_.prepare();
     return written;
   }
 

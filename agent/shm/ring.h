@@ -6,6 +6,7 @@
 #include <span>
 
 #include "farcall/core/error.h"
+#include "farcall/core/relax.h"
 
 // A queue of bytes in shared memory, with one writer and one reader. Each keeps its own position
 // privately and checks the other's, so that a corrupt ring is an exception and never a stray
@@ -73,6 +74,15 @@ class RingWriter : public RingEnd {
   }
 
   void publish() { shared_.written = position_; }
+
+  // Takes the lines that the next few writes need from the reader's cache, while other work is
+  // done.
+  void prepare() const {
+    constexpr size_t kLineBytes = 64;
+    for (size_t ahead = 3 * kLineBytes; ahead < 6 * kLineBytes; ahead += kLineBytes) {
+      prefetch_for_writing(&bytes_[(position_ + ahead) & (bytes_.size() - 1)]);
+    }
+  }
 
  private:
   uint64_t taken_ = 0;

@@ -53,7 +53,7 @@ std::vector<Parcel> random_parcels() {
 void write_all(const std::vector<Parcel>& parcels, Loop& wire) {
   detail::FrameWriter writer;
   std::vector<Tensor> spent;
-  for (const Parcel& parcel : parcels) writer.add(parcel, SIZE_MAX);
+  for (Parcel parcel : parcels) writer.add(std::move(parcel), SIZE_MAX);
   while (writer.queued_bytes() != 0) writer.flush(wire, spent);
 }
 
@@ -62,9 +62,19 @@ std::vector<Parcel> read_all(Loop& wire) {
   std::vector<Parcel> parcels;
   do {
     reader.begin_turn();
-    while (auto frame = reader.next(wire)) parcels.push_back(std::move(frame->parcel));
+    while (auto* frame = reader.next(wire)) parcels.push_back(std::move(frame->parcel));
   } while (reader.read_this_turn());
   return parcels;
+}
+
+TEST(FrameTest, APeerThatLeavesAMillionMessagesUnreadIsRefusedMore) {
+  detail::FrameWriter writer;
+  for (int i = 0; i < 1 << 20; ++i) writer.add({}, 0);
+  EXPECT_THROW(writer.add({}, 0), Error);
+  Loop wire(SIZE_MAX);
+  std::vector<Tensor> spent;
+  writer.flush(wire, spent);
+  EXPECT_NO_THROW(writer.add({}, 0));
 }
 
 TEST(FrameTest, ParcelsSurviveAnyCutting) {

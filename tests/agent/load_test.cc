@@ -44,7 +44,7 @@ class HeedlessCallerTest : public testing::Test {
     eventually([&] {
       writer_.flush(*wire_, spent);
       reader_.begin_turn();
-      while (auto frame = reader_.next(*wire_)) replies.push_back(std::move(frame->parcel));
+      while (auto* frame = reader_.next(*wire_)) replies.push_back(std::move(frame->parcel));
       return replies.size() >= count;
     });
     return replies;

@@ -57,6 +57,8 @@ bool Victim::kill() {
   waitpid(std::exchange(pid_, 0), nullptr, 0);
   while (await_outcome() != News::kNone) {
   }
+  input_.reset();
+  output_.reset();
   return struck_;
 }
 

@@ -40,7 +40,7 @@ std::string written(const std::vector<Parcel>& parcels, size_t inline_bytes = SI
   Tape tape;
   FrameWriter writer;
   std::vector<Tensor> spent;
-  for (const Parcel& parcel : parcels) writer.add(parcel, inline_bytes);
+  for (Parcel parcel : parcels) writer.add(std::move(parcel), inline_bytes);
   while (writer.queued_bytes() != 0) writer.flush(tape, spent);
   return tape.bytes;
 }
@@ -69,10 +69,11 @@ Reading read(std::string_view bytes, size_t step) {
   try {
     do {
       reader.begin_turn();
-      while (std::optional<FrameReader::Frame> frame = reader.next(tape)) {
+      while (FrameReader::Frame* frame = reader.next(tape)) {
         Parcel& parcel = frame->parcel;
         std::ranges::for_each(parcel.message.tensors, require_inside_its_memory);
         parcel.deadline = kNever;
+        parcel.date = {};
         const bool is_whole = frame->by_channel.empty() && !parcel.unallocated_bytes;
         if (is_whole && parcel.type != ParcelType::kPong)
           reading.whole.push_back(std::move(parcel));

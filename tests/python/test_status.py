@@ -157,7 +157,7 @@ def test_a_worker_answers_while_its_gil_is_stuck_and_all_its_threads_are_taken(t
     os.mkfifo(tmp_path / "pipe")
     with Group(3, rpc.Options(num_worker_threads=1), preload=["numpy", "pytest"]) as group:
         env = {"FARCALL_SECRET": group.run(0, os.getenv, "FARCALL_SECRET")}
-        stuck = group.submit(0, rpc.rpc_sync, "worker1", hold_the_gil, (tmp_path / "pipe",))
+        stuck = group.submit(0, rpc.rpc_sync, "worker1", hold_the_gil, (f"{tmp_path}/pipe",))
 
         def calls():
             shown = command_of("status", str(group.pid(1)), "--json", "--timeout", "60", env=env)

@@ -23,6 +23,7 @@ EXTRA_FLAGS = [
     "-Wno-ignored-optimization-argument",
     "-Wno-deprecated-declarations",  # libstdc++ 12 uses one of its own in stable_sort.
 ]
+GCC_ONLY_FLAGS = ["-mstringop-strategy=libcall"]
 # For programs that are not in the build, since they use an installed farcall and libtorch.
 LIBTORCH_FLAG = f"-isystem{sysconfig.get_path('purelib')}/torch/include"
 
@@ -39,6 +40,7 @@ class Tidy:
             return True
         start = time.monotonic()
         flags = [f"--extra-arg={flag}" for flag in EXTRA_FLAGS]
+        flags += [f"--removed-arg={flag}" for flag in GCC_ONLY_FLAGS]
         if source not in self._commands:
             flags.append(f"--extra-arg={LIBTORCH_FLAG}")
         run = subprocess.run(

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <ctime>
+
+#include "farcall/core/time.h"
+
+namespace farcall::detail {
+
+// For a deadline that is usually far off. The kernel's coarse clock lags by a tick or so, and is
+// several times cheaper to read than the true one.
+inline bool has_passed(Deadline deadline) {
+  constexpr std::chrono::seconds kMaxLag{2};
+  timespec coarse{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &coarse);
+  const Deadline at_most(std::chrono::seconds(coarse.tv_sec + 1) + kMaxLag);
+  return deadline < at_most && deadline < Clock::now();
+}
+
+}  // namespace farcall::detail
