@@ -5,6 +5,8 @@
 #include <tensorpipe/core/context.h>
 #include <tensorpipe/core/listener.h>
 
+#include <algorithm>
+
 #include "farcall/agent/channel/pipe_end.h"
 #include "farcall/agent/channel/tensorpipe_transport.h"
 
@@ -18,10 +20,12 @@ constexpr int kParallelLanes = 2;
 
 class PipeChannel final : public TensorChannel {
  public:
-  PipeChannel(std::shared_ptr<EventLoop> loop, std::shared_ptr<PipeEnd> end)
-      : loop_(std::move(loop)), end_(std::move(end)) {}
+  // `closed` runs on the loop.
+  PipeChannel(std::shared_ptr<EventLoop> loop, std::shared_ptr<PipeEnd> end, Task closed = {})
+      : loop_(std::move(loop)), end_(std::move(end)), closed_(std::move(closed)) {}
   ~PipeChannel() override {
     loop_->post([end = end_] { end->fail("the link is closed"); });
+    if (closed_) loop_->post(closed_);
   }
 
   Channel kind() const override { return Channel::kTensorPipe; }
@@ -50,6 +54,7 @@ class PipeChannel final : public TensorChannel {
  private:
   const std::shared_ptr<EventLoop> loop_;
   const std::shared_ptr<PipeEnd> end_;
+  const Task closed_;
 };
 
 }  // namespace
@@ -76,11 +81,13 @@ class TensorPipeHub::State {
                                          std::make_shared<PipeEnd>(loop_, open, std::move(wake)));
   }
 
-  std::unique_ptr<TensorChannel> serving_channel(uint64_t token, Task wake) {
+  std::unique_ptr<TensorChannel> serving_channel(int peer, uint64_t token, Task wake) {
     const auto end = std::make_shared<PipeEnd>(loop_, nullptr, std::move(wake));
-    std::erase_if(awaiting_pipe_, [](const auto& entry) { return entry.second.expired(); });
-    awaiting_pipe_[std::to_string(token)] = end;
-    return std::make_unique<PipeChannel>(loop_, end);
+    awaiting_pipe_[std::to_string(token)] = {std::to_string(peer), end};
+    return std::make_unique<PipeChannel>(loop_, end, [this, token] {
+      awaiting_pipe_.erase(std::to_string(token));
+      close_orphans();
+    });
   }
 
   void accept(uint8_t lane, Fd socket) {
@@ -90,6 +97,7 @@ class TensorPipeHub::State {
 
   void close() {
     if (context_) context_->join();
+    unintroduced_.clear();
     listener_.reset();
     context_.reset();
     lanes_.clear();
@@ -104,7 +112,8 @@ class TensorPipeHub::State {
         dial_(peer, lane, std::move(done));
       }));
     }
-    context_ = std::make_unique<tp::Context>();
+    context_ =
+        std::make_unique<tp::Context>(tp::ContextOptions().name(std::to_string(own_serial_)));
     context_->registerTransport(0, "farcall", lanes_[0]);
     context_->registerChannel(0, "basic", tp::channel::basic::create());
     if (lanes_.size() > 1) {
@@ -120,7 +129,11 @@ class TensorPipeHub::State {
   void accept_pipe() {
     listener_->accept([this](const tp::Error& error, const std::shared_ptr<tp::Pipe>& pipe) {
       if (error) return;
-      loop_->post([this] { accept_pipe(); });
+      loop_->post([this, pipe] {
+        unintroduced_.push_back(pipe);
+        close_orphans();
+        accept_pipe();
+      });
       pipe->readDescriptor([this, pipe](const tp::Error& failed, const tp::Descriptor& first) {
         if (failed || !first.tensors.empty() || !first.payloads.empty()) return;
         loop_->post([this, pipe, token = first.metadata] { introduce(pipe, token); });
@@ -129,12 +142,30 @@ class TensorPipeHub::State {
   }
 
   void introduce(const std::shared_ptr<tp::Pipe>& pipe, const std::string& token) {
+    std::erase(unintroduced_, pipe);
     const auto entry = awaiting_pipe_.extract(token);
-    const std::shared_ptr<PipeEnd> end = entry ? entry.mapped().lock() : nullptr;
+    const std::shared_ptr<PipeEnd> end = entry ? entry.mapped().end.lock() : nullptr;
     if (!end) return;
     pipe->read({}, [](const tp::Error&) {});
     end->attach(pipe);
   }
+
+  // A pipe that waits for its further connections reads none, so it misses the death of its peer.
+  void close_orphans() {
+    std::erase_if(unintroduced_, [&](const std::shared_ptr<tp::Pipe>& pipe) {
+      const auto may_own = [&](const auto& each) {
+        return each.second.peer == pipe->getRemoteName();
+      };
+      if (std::ranges::any_of(awaiting_pipe_, may_own)) return false;
+      pipe->close();
+      return true;
+    });
+  }
+
+  struct Awaiting {
+    std::string peer;
+    std::weak_ptr<PipeEnd> end;
+  };
 
   const std::shared_ptr<EventLoop> loop_;
   const int own_serial_;
@@ -143,7 +174,8 @@ class TensorPipeHub::State {
   std::vector<std::shared_ptr<LaneTransport>> lanes_;
   std::unique_ptr<tp::Context> context_;
   std::shared_ptr<tp::Listener> listener_;
-  std::unordered_map<std::string, std::weak_ptr<PipeEnd>> awaiting_pipe_;
+  std::unordered_map<std::string, Awaiting> awaiting_pipe_;  // By token.
+  std::vector<std::shared_ptr<tp::Pipe>> unintroduced_;
 };
 
 TensorPipeHub::TensorPipeHub(std::shared_ptr<EventLoop> loop, int own_serial, bool multi_lane,
@@ -156,8 +188,8 @@ std::unique_ptr<TensorChannel> TensorPipeHub::calling_channel(int peer, uint64_t
   return state_->calling_channel(peer, token, std::move(wake));
 }
 
-std::unique_ptr<TensorChannel> TensorPipeHub::serving_channel(uint64_t token, Task wake) {
-  return state_->serving_channel(token, std::move(wake));
+std::unique_ptr<TensorChannel> TensorPipeHub::serving_channel(int peer, uint64_t token, Task wake) {
+  return state_->serving_channel(peer, token, std::move(wake));
 }
 
 void TensorPipeHub::accept(uint8_t lane, Fd socket) { state_->accept(lane, std::move(socket)); }

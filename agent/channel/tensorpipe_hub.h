@@ -22,7 +22,7 @@ class TensorPipeHub {
 
   // The two ends of a link's channel share a token. `wake` runs when pump() has work.
   std::unique_ptr<TensorChannel> calling_channel(int peer, uint64_t token, Task wake);
-  std::unique_ptr<TensorChannel> serving_channel(uint64_t token, Task wake);
+  std::unique_ptr<TensorChannel> serving_channel(int peer, uint64_t token, Task wake);
 
   void accept(uint8_t lane, Fd socket);
 

@@ -102,8 +102,9 @@ void GroupNetwork::serve(Greeted greeted) {
     if (greeted.is_local) {
       return connect_by_shm(*link, std::move(greeted), ShmSegment::Side::kServer);
     }
-    link->connect(make_socket_wire(std::move(greeted.socket)),
-                  tensorpipe_->serving_channel(greeted.errand.link_token, waker_of(link)));
+    link->connect(
+        make_socket_wire(std::move(greeted.socket)),
+        tensorpipe_->serving_channel(greeted.dialler, greeted.errand.link_token, waker_of(link)));
   } catch (...) {
     link ? link->close(current_error()) : log_debug(current_error().what());
   }

@@ -30,7 +30,7 @@ class ChannelTest : public testing::TestWithParam<std::string> {
         hubs_[rank] = std::make_unique<TensorPipeHub>(loop_, rank, GetParam() == "TensorPipeLanes",
                                                       std::bind_front(&ChannelTest::dial, this));
       }
-      ends_ = {hubs_[0]->calling_channel(1, 42, [] {}), hubs_[1]->serving_channel(42, [] {})};
+      ends_ = {hubs_[0]->calling_channel(1, 42, [] {}), hubs_[1]->serving_channel(0, 42, [] {})};
     });
   }
 
