@@ -83,16 +83,24 @@ class TensorPipeHub::State {
 
   std::unique_ptr<TensorChannel> serving_channel(int peer, uint64_t token, Task wake) {
     const auto end = std::make_shared<PipeEnd>(loop_, nullptr, std::move(wake));
-    awaiting_pipe_[std::to_string(token)] = {std::to_string(peer), end};
+    serving_ends_[std::to_string(token)] = {std::to_string(peer), end};
     return std::make_unique<PipeChannel>(loop_, end, [this, token] {
-      awaiting_pipe_.erase(std::to_string(token));
+      serving_ends_.erase(std::to_string(token));
       close_orphans();
     });
   }
 
-  void accept(uint8_t lane, Fd socket) {
+  void accept(int peer, uint8_t lane, Fd socket) {
     start();
-    if (lane < lanes_.size()) lanes_[lane]->accept(std::move(socket));
+    if (lane >= lanes_.size()) return;
+    // The peer may only write to it, and would then never learn that nobody reads.
+    const Task fail_link = [this, peer] {
+      for (const auto& [token, each] : serving_ends_) {
+        const auto end = each.peer == std::to_string(peer) ? each.end.lock() : nullptr;
+        if (end) end->fail("a connection for tensors has broken");
+      }
+    };
+    lanes_[lane]->accept(std::move(socket), [loop = loop_, fail_link] { loop->post(fail_link); });
   }
 
   void close() {
@@ -143,8 +151,8 @@ class TensorPipeHub::State {
 
   void introduce(const std::shared_ptr<tp::Pipe>& pipe, const std::string& token) {
     std::erase(unintroduced_, pipe);
-    const auto entry = awaiting_pipe_.extract(token);
-    const std::shared_ptr<PipeEnd> end = entry ? entry.mapped().end.lock() : nullptr;
+    const auto found = serving_ends_.find(token);
+    const auto end = found == serving_ends_.end() ? nullptr : found->second.end.lock();
     if (!end) return;
     pipe->read({}, [](const tp::Error&) {});
     end->attach(pipe);
@@ -156,13 +164,13 @@ class TensorPipeHub::State {
       const auto may_own = [&](const auto& each) {
         return each.second.peer == pipe->getRemoteName();
       };
-      if (std::ranges::any_of(awaiting_pipe_, may_own)) return false;
+      if (std::ranges::any_of(serving_ends_, may_own)) return false;
       pipe->close();
       return true;
     });
   }
 
-  struct Awaiting {
+  struct ServingEnd {
     std::string peer;
     std::weak_ptr<PipeEnd> end;
   };
@@ -174,7 +182,7 @@ class TensorPipeHub::State {
   std::vector<std::shared_ptr<LaneTransport>> lanes_;
   std::unique_ptr<tp::Context> context_;
   std::shared_ptr<tp::Listener> listener_;
-  std::unordered_map<std::string, Awaiting> awaiting_pipe_;  // By token.
+  std::unordered_map<std::string, ServingEnd> serving_ends_;  // By token.
   std::vector<std::shared_ptr<tp::Pipe>> unintroduced_;
 };
 
@@ -192,7 +200,9 @@ std::unique_ptr<TensorChannel> TensorPipeHub::serving_channel(int peer, uint64_t
   return state_->serving_channel(peer, token, std::move(wake));
 }
 
-void TensorPipeHub::accept(uint8_t lane, Fd socket) { state_->accept(lane, std::move(socket)); }
+void TensorPipeHub::accept(int peer, uint8_t lane, Fd socket) {
+  state_->accept(peer, lane, std::move(socket));
+}
 
 void TensorPipeHub::close() { state_->close(); }
 

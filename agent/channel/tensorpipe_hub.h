@@ -24,7 +24,7 @@ class TensorPipeHub {
   std::unique_ptr<TensorChannel> calling_channel(int peer, uint64_t token, Task wake);
   std::unique_ptr<TensorChannel> serving_channel(int peer, uint64_t token, Task wake);
 
-  void accept(uint8_t lane, Fd socket);
+  void accept(int peer, uint8_t lane, Fd socket);
 
   // Ends TensorPipe's threads. Call it from another thread, once the loop has stopped.
   void close();

@@ -29,7 +29,9 @@ tp::Error to_error(const LaneSocket::Failure& failure) {
 // A record is followed by its checksum, since TensorPipe aborts at some that make no sense.
 constexpr size_t kChecksumBytes = sizeof(uint32_t);
 
-bool has_right_checksum(const void* data, size_t bytes) {
+bool has_right_checksum(const void* data, size_t block_bytes) {
+  if (block_bytes < kChecksumBytes) return false;
+  const size_t bytes = block_bytes - kChecksumBytes;
   const uint32_t expected = checksum(bytes, data, bytes);
   return std::memcmp(static_cast<const char*>(data) + bytes, &expected, kChecksumBytes) == 0;
 }
@@ -37,9 +39,8 @@ bool has_right_checksum(const void* data, size_t bytes) {
 // TensorPipe reads past the end of a record that is cut short, so it is given somewhere to go. It
 // stops there, since these bytes begin no value.
 bool decode(tp::AbstractNopHolder& record, const void* data, size_t block_bytes) {
-  if (block_bytes < kChecksumBytes) return false;
+  if (!has_right_checksum(data, block_bytes)) return false;
   const size_t bytes = block_bytes - kChecksumBytes;
-  if (!has_right_checksum(data, bytes)) return false;
   static const std::string run_off(256, '\x8a');
   tp::SplitCursor<const char> cursor{static_cast<const char*>(data), bytes, run_off.data(),
                                      run_off.size()};
@@ -182,18 +183,22 @@ class Transport final : public LaneTransport {
     return std::make_shared<Connection>(loop_, socket);
   }
 
-  // TensorPipe closes a listener for good if a connection ends before its first block, so it gets
-  // to see only those that have sent one.
-  void accept(Fd accepted) override {
-    loop_->post([this, fd = std::make_shared<Fd>(std::move(accepted))] {
+  // TensorPipe closes a listener for good if it cannot read a connection's first record, so it gets
+  // to see only those that have sent a sound one.
+  void accept(Fd accepted, Task broken) override {
+    loop_->post([this, broken = std::move(broken), fd = std::make_shared<Fd>(std::move(accepted))] {
       const auto socket = std::make_shared<LaneSocket>(*loop_);
       track(socket);
       socket->attach(std::move(*fd));
-      socket->read(std::nullopt, [this, socket](const auto& failure, std::span<const char> block) {
-        if (failure) return;
-        listener_->offer(
-            std::make_shared<Connection>(loop_, socket, std::string(block.data(), block.size())));
-      });
+      socket->read(std::nullopt,
+                   [this, socket, broken](const auto& failure, std::span<const char> block) {
+                     if (failure || !has_right_checksum(block.data(), block.size())) {
+                       loop_->post([socket] { socket->fail(kClosed); });
+                       return broken();
+                     }
+                     listener_->offer(std::make_shared<Connection>(
+                         loop_, socket, std::string(block.data(), block.size())));
+                   });
     });
   }
 

@@ -19,7 +19,8 @@ class LaneTransport : public tensorpipe::transport::Context {
   static std::shared_ptr<LaneTransport> make(int own_rank, Dial dial);
 
   // Gives a socket to the one listener.
-  virtual void accept(Fd socket) = 0;
+  // `broken` runs, on any thread, if it fails before TensorPipe has seen it.
+  virtual void accept(Fd socket, std::function<void()> broken) = 0;
 };
 
 }  // namespace farcall::detail

@@ -96,7 +96,7 @@ void GroupNetwork::serve(Greeted greeted) {
   std::shared_ptr<Link> link;
   try {
     if (greeted.errand.purpose == Purpose::kTensorLane) {
-      return tensorpipe_->accept(greeted.errand.lane, std::move(greeted.socket));
+      return tensorpipe_->accept(greeted.dialler, greeted.errand.lane, std::move(greeted.socket));
     }
     link = make_serving_link_(greeted.dialler);
     if (greeted.is_local) {

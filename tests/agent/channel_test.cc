@@ -48,13 +48,13 @@ class ChannelTest : public testing::TestWithParam<std::string> {
     task.get_future().get();
   }
 
-  // Each connection follows one that ends at once, as when a peer dies just after its handshake.
+  // Each connection follows one that ends at once, as when another peer dies in its set-up.
   void dial(int rank, uint8_t lane, const TensorPipeHub::Dialled& done) {
     lanes_dialled_ |= 1U << lane;
     loop_->post([this, rank, lane, done] {
-      hubs_[rank]->accept(lane, std::move(socket_pair()[0]));
+      hubs_[rank]->accept(7, lane, std::move(socket_pair()[0]));
       auto sockets = socket_pair();
-      hubs_[rank]->accept(lane, std::move(sockets[0]));
+      hubs_[rank]->accept(0, lane, std::move(sockets[0]));
       done(std::move(sockets[1]));
     });
   }
