@@ -119,7 +119,7 @@ def _seconds(action: Callable[[], Any]) -> float:
 
 def _costs(style: str, name: str, lines: int) -> dict[str, float]:
     function = function_of(name, STYLES[style](lines), TABLE=_TABLE)
-    made = []
+    made: list[Any] = []
     before = _status_bytes("VmRSS")
     costs = {"define": _seconds(lambda: made.append(rpc.script(function)))}
     # The second call makes the sizes dynamic, and the third has only to plan.

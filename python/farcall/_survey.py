@@ -50,7 +50,8 @@ def addresses_of(word: str) -> list[Address]:
 
 def workers_on_this_host() -> list[Address]:
     """This user's only, even for root: whoever is asked gets a signature made with the secret."""
-    network, found = os.readlink("/proc/self/ns/net"), []
+    network = os.readlink("/proc/self/ns/net")
+    found: list[Address] = []
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             if process.stat().st_uid == os.geteuid() and os.readlink(process / "ns/net") == network:

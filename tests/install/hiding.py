@@ -31,7 +31,8 @@ def hiding(paths):
     if subprocess.run([*unshare, "true"]).returncode != 0:
         (pytest.fail if "CI" in os.environ else pytest.skip)("this system allows no namespaces")
     steps = [
-        f"mount {'-t tmpfs empty' if path.is_dir() else '--bind /dev/null'} {shlex.quote(str(path))}"
+        ("mount -t tmpfs empty " if path.is_dir() else "mount --bind /dev/null ")
+        + shlex.quote(str(path))
         for path in sorted(paths)
     ]
     return [*unshare, "sh", "-c", " && ".join([*steps, 'exec "$@"']), "sh"]

@@ -128,7 +128,7 @@ def fresh_group(link):
 def test_too_many_tensors_are_refused(fresh_group):
     def send():
         rows = list(np.zeros((1_000_001, 1), np.uint8))
-        with memory_capped("worker0", GIB), pytest.raises(InvalidArgument, match="1,?000,?000"):
+        with memory_capped("worker0", GIB), pytest.raises(InvalidArgument, match=r"1,?000,?000"):
             rpc.rpc_async("worker1", len, (rows,))
 
     fresh_group.run(0, send)

@@ -97,8 +97,12 @@ def test_metrics_tell_what_a_worker_is_doing(loaded, link):
     assert ages[-1] > 0
     ways = ("shm_ring", "shm_chunks") if link == "shm" else ("tcp", "tensorpipe")
     assert caller["links"][0] == {
-        **{"peer": "worker1", "direction": "out", "calls": 4, "unsent_bytes": 0},
-        **{"wire": ways[0], "channel": ways[1]},
+        "peer": "worker1",
+        "direction": "out",
+        "calls": 4,
+        "unsent_bytes": 0,
+        "wire": ways[0],
+        "channel": ways[1],
     }
     assert caller["sent_bytes"][ways[0]] > 0
     assert (caller["rrefs"], callee["rrefs"]["owned"]) == ({"owned": 0, "handles": 1}, 1)
