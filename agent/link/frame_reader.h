@@ -42,7 +42,7 @@ class FrameReader {
   std::span<char> buffered_;
   size_t bytes_this_turn_ = 0;
   bool wire_is_dry_ = false;
-  Deadline read_at_{};  // Of the latest bytes, once a frame has asked.
+  Deadline read_at_;  // Of the latest bytes, once a frame has asked.
   double smallest_clock_gap_ = std::numeric_limits<double>::infinity();  // In nanoseconds.
 
   Part part_ = Part::kHeader;

@@ -22,7 +22,7 @@ struct Parcel {
   uint64_t id = 0;  // Of the call. Never reused on a link.
   Deadline deadline = kNever;
   // When it was sent, or has arrived, if somebody has looked at the clock anyway. That is dear.
-  Deadline date{};
+  Deadline date;
   uint64_t sequence = 0;
   uint32_t loan = 0;  // Stands for the message's references while it travels.
   bool housekeeping = false;

@@ -107,7 +107,8 @@ class Analysis {
 
  private:
   void count_work(const Instruction& it, size_t links) {
-    if ((links_handled_ += links) <= kMaxLinksHandled) return;
+    links_handled_ += links;
+    if (links_handled_ <= kMaxLinksHandled) return;
     throw source_error(*program_.sources[it.place.source], it.place.offset,
                        "too many lists that are changed have other names, across too many "
                        "branches. Split the script up.");

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import signal
 import tempfile
 
 import pytest
@@ -12,7 +13,10 @@ from support import BUILTINS, PRELOAD, options_for
 
 
 def pytest_configure(config):
-    """Tests must neither find the user's kernels nor add to them."""
+    # A shell's background job ignores it, and so would the programs that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    # Tests must neither find the user's kernels nor add to them.
     folder = tempfile.TemporaryDirectory(prefix="farcall-test-")
     config.add_cleanup(folder.cleanup)
     os.environ["FARCALL_CACHE_DIR"] = folder.name
@@ -32,8 +36,9 @@ def link(request):
 
 
 @pytest.fixture(scope="session")
-def shared_group(link):
-    with Group(3, options_for(link), preload=PRELOAD) as group:
+def shared_group(link, tmp_path_factory):
+    own_cache = {"FARCALL_CACHE_DIR": str(tmp_path_factory.mktemp("kernels"))}
+    with Group(3, options_for(link), preload=PRELOAD, env=own_cache) as group:
         group.run_all(rpc.load_library, BUILTINS)
         yield group
 

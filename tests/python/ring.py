@@ -30,7 +30,7 @@ def use_gloo():
 
     total = torch.ones(1)
     torch.distributed.all_reduce(total)
-    assert total == len(rpc.get_worker_infos())
+    assert total == len(rpc.members())
     torch.distributed.destroy_process_group()
 
 
@@ -39,7 +39,7 @@ def own_rank():
 
 
 def use_rpc():
-    peer = (own_rank() + 1) % len(rpc.get_worker_infos())
+    peer = (own_rank() + 1) % len(rpc.members())
     large = np.arange(1 << 20)
     assert (rpc.rpc_sync(peer, np.negative, (large,)) == -large).all()
     os.write(1, f"{own_rank()}->{rpc.rpc_sync(peer, own_rank)} ".encode())

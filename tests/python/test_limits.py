@@ -2,8 +2,11 @@
 
 import contextlib
 import mmap
+import os
 import re
 import resource
+import select
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +16,7 @@ import torch
 import farcall as rpc
 from farcall._errors import InvalidArgument
 from farcall.testing import Group
-from support import PRELOAD, echo, options_for, output_of, paused, round_trip
+from support import PRELOAD, echo, options_for, output_of, paused, round_trip, wait_until
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -197,6 +200,72 @@ def test_idle_memory_is_given_up_for_a_message_that_needs_it(fresh_group):
                 round_trip(None)
 
     fresh_group.run(0, send_two_sizes)
+
+
+def listening_address():
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # Not a socket, or closed by now.
+            borrowed = socket.socket(fileno=fd)
+            try:
+                listens = borrowed.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                if listens and borrowed.family != socket.AF_UNIX:
+                    return "localhost", borrowed.getsockname()[1]
+            finally:
+                borrowed.detach()
+    raise LookupError("this worker does not listen")
+
+
+def test_connections_that_never_authenticate_are_few_and_take_little_memory(fresh_group):
+    def crowd_the_door():
+        address = rpc.rpc_sync("worker1", listening_address)
+        kept = min(1024, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+        hung_up = select.poll()
+        with memory_capped("worker1", 96 * MIB), contextlib.ExitStack() as strangers:
+            for _ in range(kept + 100):
+                stranger = strangers.enter_context(socket.create_connection(address))
+                hung_up.register(stranger, select.POLLRDHUP)
+            wait_until(lambda: len(hung_up.poll(0)) == 100)
+            assert round_trip("still served") == "still served"
+
+    fresh_group.run(0, crowd_the_door)
+
+
+@rpc.script
+def long_list(n):
+    return len([0] * n)
+
+
+@rpc.script
+def wide_nest(n):
+    nest = (0,)
+    for _ in range(n):
+        nest = (nest, nest)
+    return len(nest)
+
+
+@rpc.script
+def long_text(n):
+    text = "x"
+    for _ in range(n):
+        text = f"{text}{text}"
+    return text
+
+
+@pytest.mark.parametrize(
+    ("script", "within", "result", "past", "words"),
+    [
+        (long_list, 100_000, 100_000, (1 << 24) + 1, "a list may hold 16777216 items"),
+        (wide_nest, 20, 2, 60, "hold 16777216 items"),
+        (long_text, 3, "x" * 8, 60, "a string may hold 16777216 bytes"),
+    ],
+    ids=["list", "nest", "text"],
+)
+@pytest.mark.usefixtures("in_worker0")
+def test_a_script_that_builds_too_much_fails_only_its_call(script, within, result, past, words):
+    with memory_capped("worker1"):
+        with pytest.raises(rpc.RpcError, match=words):
+            rpc.rpc_sync("worker1", script, (past,))
+        assert rpc.rpc_sync("worker1", script, (within,)) == result
 
 
 def test_joining_raises_the_soft_limit_on_descriptors(tmp_path):
