@@ -21,12 +21,15 @@ _KILL_TARGET_MS = 100
 _PATIENCE_SECONDS = 60
 
 _begun = threading.Semaphore(0)
+_unanswered: list[rpc.Future[None]] = []
 _calls: list[rpc.Future[tuple[float, str]]] = []
 
 
 def never_answer() -> rpc.Future[None]:
+    answer: rpc.Future[None] = rpc.Future()
+    _unanswered.append(answer)  # Or the call would fail at once, as one whose future was dropped.
     _begun.release()
-    return rpc.Future()
+    return answer
 
 
 def await_calls() -> None:

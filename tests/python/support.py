@@ -40,14 +40,19 @@ def wait_until(condition):
         time.sleep(0.002)
 
 
+def await_all_threads(pid, state):
+    """The state is a letter, as in /proc."""
+    threads = Path(f"/proc/{pid}/task")
+    wait_until(lambda: all(f") {state} " in path.read_text() for path in threads.glob("*/stat")))
+
+
 @contextlib.contextmanager
 def paused(worker):
     """Keeps a member of the test's group from answering, whatever it is asked."""
     pid = rpc.rpc_sync(worker, os.getpid)
-    threads = Path(f"/proc/{pid}/task")
     os.kill(pid, signal.SIGSTOP)
     try:
-        wait_until(lambda: all(") T " in path.read_text() for path in threads.glob("*/stat")))
+        await_all_threads(pid, "T")
         yield
     finally:
         os.kill(pid, signal.SIGCONT)

@@ -16,7 +16,16 @@ import torch
 import farcall as rpc
 from farcall._errors import InvalidArgument
 from farcall.testing import Group
-from support import PRELOAD, echo, options_for, output_of, paused, round_trip, wait_until
+from support import (
+    PRELOAD,
+    await_all_threads,
+    echo,
+    options_for,
+    output_of,
+    paused,
+    round_trip,
+    wait_until,
+)
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -194,10 +203,11 @@ def test_a_receiver_without_the_memory_fails_that_call_and_keeps_the_link(fresh_
 
 def test_idle_memory_is_given_up_for_a_message_that_needs_it(fresh_group):
     def send_two_sizes():
-        with memory_capped("worker1", 500 * MIB):
-            for size_bytes in (256 * MIB, 320 * MIB):
+        pid = rpc.rpc_sync("worker1", os.getpid)
+        with memory_capped("worker1", 1000 * MIB):
+            for size_bytes in (512 * MIB, 576 * MIB):
                 assert rpc.rpc_sync("worker1", len, (zeros(size_bytes),)) == 1
-                round_trip(None)
+                await_all_threads(pid, "S")  # The reply leaves before the argument is dropped.
 
     fresh_group.run(0, send_two_sizes)
 
