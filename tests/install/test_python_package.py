@@ -53,8 +53,8 @@ def test_the_wheel_has_a_notice_for_each_library_in_it(from_wheel):
 
 
 def test_the_stubs_match_the_module_and_serve_a_program(from_wheel):
+    assert from_wheel.run(PROGRAMS / "check_stubs.py") == ""
     from_wheel.install("mypy")
-    from_wheel.run("-m", "mypy.stubtest", "farcall._core")
     from_wheel.run("-m", "mypy", "--strict", QUICKSTART)
 
 
