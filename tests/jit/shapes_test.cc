@@ -158,7 +158,8 @@ TEST_F(BrokenFusion, AFailureIsInterpretedAndWarnsOnceWithTheCommandThatReplaysI
   const std::string folder = user_folder("unfused");
   EXPECT_TRUE(passes_in_child([&] {
     setenv("FARCALL_CACHE_DIR", folder.c_str(), 1);
-    Planner planner(program, "", [](const Trace&, const DeviceLimits&) -> Fusion {
+    // NOLINTNEXTLINE(performance-unnecessary-value-param): the planner fixes the signature.
+    Planner planner(program, "", [](Trace, const DeviceLimits&) -> Fusion {
       throw std::logic_error("a pass went wrong");
     });
     testing::internal::CaptureStderr();
