@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -9,6 +10,7 @@
 #include <cerrno>
 #include <csignal>
 #include <cstddef>
+#include <memory>
 #include <tuple>
 
 #include "farcall/core/error.h"
@@ -18,11 +20,26 @@ namespace {
 
 constexpr size_t kChildStackBytes = size_t{256} << 10;
 
+// Copying a large process's page tables is slow. But ThreadSanitizer takes every clone for a copy.
+#ifdef __SANITIZE_THREAD__
+constexpr int kOnParentsMemory = 0;
+#else
+constexpr int kOnParentsMemory = CLONE_VM;
+#endif
+
+// A zero that a child can change, even if it has a copy of the rest of memory.
+std::shared_ptr<int> shared_int() {
+  void* page =
+      mmap(nullptr, sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (page == MAP_FAILED) throw errno_error("allocating memory to start a program");
+  return {static_cast<int*>(page), [](int* start) { munmap(start, sizeof(int)); }};
+}
+
 struct Launch {
   std::vector<char*> words;
   const std::vector<PassedFile>& files;
   int lifeline;
-  int error = 0;
+  std::shared_ptr<int> error = shared_int();
 };
 
 // Runs in the child, on the parent's memory and with every signal blocked, so it only makes system
@@ -48,7 +65,7 @@ int become_program(void* argument) {
     pthread_sigmask(SIG_SETMASK, &none, nullptr);
     execvp(launch.words[0], launch.words.data());
   }
-  launch.error = errno;
+  *launch.error = errno;
   _exit(1);
 }
 
@@ -66,9 +83,9 @@ pid_t spawn(const std::vector<std::string>& command, const std::vector<PassedFil
   sigset_t before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  const pid_t child =
-      clone(become_program, stack.data() + stack.size(), CLONE_VM | CLONE_VFORK | SIGCHLD, &launch);
-  const int error = child < 0 ? errno : launch.error;
+  const pid_t child = clone(become_program, stack.data() + stack.size(),
+                            kOnParentsMemory | CLONE_VFORK | SIGCHLD, &launch);
+  const int error = child < 0 ? errno : *launch.error;
   if (child > 0 && error != 0) waitpid(child, nullptr, 0);
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
   errno = error;

@@ -44,6 +44,12 @@ void RRefHandle::add_services(Services& services, const WorkerState& worker) {
 
 bool RRefHandle::is_owner() const { return address().owner == worker_->agent().self().serial; }
 
+std::optional<Error> RRefHandle::creation_error() const {
+  if (!created_ || !created_->done()) return std::nullopt;
+  const std::optional<Error> error = created_->error();
+  return error ? std::optional(as_creation_error(*error)) : std::nullopt;
+}
+
 std::shared_ptr<OwnedValue> RRefHandle::owned_value() const {
   if (is_owner()) return worker_->owned()->at(address().id);
   worker_->require_usable();
@@ -126,7 +132,7 @@ void RRefHandle::share_creation() const {
 void RRefHandle::await_creation(Deadline deadline, Duration timeout) const {
   if (!created_) return;
   if (!created_->wait_until(deadline)) throw_not_made(timeout);
-  if (const std::optional<Error> error = created_->error()) throw as_creation_error(*error);
+  if (const std::optional<Error> error = creation_error()) throw Error(*error);
 }
 
 void RRefHandle::throw_not_made(Duration timeout) const {

@@ -35,6 +35,9 @@ class RRefHandle final : public Reference, public std::enable_shared_from_this<R
   // The creating call, for its caller. For any other holder, a complete future.
   Future created() const { return created_ ? *created_ : Future::ready({}); }
 
+  // Its error, if it is known here to have failed. The owner may have yet to learn that.
+  std::optional<Error> creation_error() const;
+
   // Throws unless this worker is the owner.
   std::shared_ptr<OwnedValue> owned_value() const;
 

@@ -65,8 +65,9 @@ Future WorkerState::call(int peer, const Target& target, Arguments args, const C
   const CallBeginning beginning;
   CallSettings settings = settings_for(options, handling);
   if (handling.on_value) {
-    const RRefId id = args[0].as_reference()->address().id;
-    if (is_actor(id)) settings.sequence = id;
+    const RRefHandle& handle = RRefHandle::of(*args[0].as_reference());
+    if (const std::optional<Error> error = handle.creation_error()) return Future::failed(*error);
+    if (is_actor(handle.address().id)) settings.sequence = handle.address().id;
   }
   const bool with_source = lacks_script(peer, target);
   Future reply = agent_->call(

@@ -6,7 +6,7 @@ namespace farcall::detail {
 namespace {
 
 // Static, since it is needed just when nothing can be allocated. Until then it takes no memory.
-std::array<char, Transfer::kMaxSkippedPieceBytes> scratch;
+std::array<char, Transfer::kMaxSkippedPieceBytes> unread_scratch;
 
 }  // namespace
 
@@ -19,9 +19,9 @@ Transfer::Transfer(uint64_t id, std::vector<Tensor> tensors)
 std::span<char> Transfer::take_piece(size_t max_bytes) {
   const size_t bytes = current().bytes();
   const size_t count = std::min(max_bytes, bytes - offset_);
-  const std::span piece = is_skipped()
-                              ? std::span(scratch.data(), std::min(count, scratch.size()))
-                              : std::span(static_cast<char*>(current().data()) + offset_, count);
+  const std::span piece =
+      is_skipped() ? std::span(unread_scratch).first(std::min(count, unread_scratch.size()))
+                   : std::span(static_cast<char*>(current().data()) + offset_, count);
   remaining_bytes_ -= piece.size();
   offset_ += piece.size();
   if (offset_ == bytes) {

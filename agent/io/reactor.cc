@@ -191,7 +191,8 @@ void Reactor::take_events(bool sleep) {
   next_event_check_ = now + kEventCheckInterval;
   for (int i = 0; i < count; ++i) {
     std::unique_lock lock(mutex_);
-    const auto found = listeners_.find(events[i].data.u64);
+    const uint64_t key = events[i].data.u64;  // A copy, since the field is packed.
+    const auto found = listeners_.find(key);
     std::shared_ptr<Pollable> source = found == listeners_.end() ? nullptr : found->second.lock();
     lock.unlock();
     if (!source) continue;

@@ -34,6 +34,7 @@ class NetworkTest : public testing::Test {
 
   void TearDown() override {
     gate_->open();
+    never_.set_value({});  // Or it would keep its link, whose agent keeps it.
     for (const auto& agent : agents_) {
       if (agent) agent->close();
     }
@@ -56,7 +57,7 @@ class NetworkTest : public testing::Test {
         contexts_[rank], std::move(network),
         detail::LinkedAgent::Settings{directory, {}, heartbeat_limit_});
     agents_[rank]->start(
-        [gate = gate_, never = Promise()](const auto&, const detail::Message& request) {
+        [gate = gate_, never = never_](const auto&, const detail::Message& request) {
           if (request.body == "wait") gate->pass();
           if (request.body == "never") return never.future();
           return Future::ready(request.body.size());
@@ -77,6 +78,7 @@ class NetworkTest : public testing::Test {
   std::array<std::shared_ptr<detail::LinkContext>, 2> contexts_;
   std::array<std::shared_ptr<detail::Agent>, 2> agents_;
   const std::shared_ptr<Gate> gate_ = std::make_shared<Gate>();
+  const Promise never_;
 };
 
 TEST_F(NetworkTest, CallMadeBeforeThePeerServesWaitsForIt) {

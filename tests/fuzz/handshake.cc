@@ -115,10 +115,12 @@ bool feed_relay(std::string_view input) {
   require(!has_dialled || (answered && !relayed.was_misled[0]), "a dialler notices any change");
   if (!answered) return false;
   require(!relayed.was_misled[1] && setting.has_other_secret == 0, "a listener notices any change");
-  require(answered->dialler == setting.serial && setting.to_incarnation == 10 &&
+  require(answered->dialler == setting.serial &&
               answered->errand.purpose == setting.errand.purpose &&
               answered->is_local == (setting.dials_locally != 0),
           "both agree on what the connection is");
+  if (setting.errand.purpose == Purpose::kStatus) return has_dialled;  // The secret is enough.
+  require(setting.to_incarnation == 10, "the listener is the one that was dialled");
   const bool is_outsider = setting.serial == kNoSerial && setting.errand.purpose == Purpose::kLine;
   const bool is_live = setting.serial == 0 || setting.serial == 1;
   require(is_outsider || (is_live && setting.from_incarnation == 10 + setting.serial),
@@ -147,7 +149,8 @@ FuzzTarget handshake_target() {
   const auto [greeting, answer] = relay({&dialler, &listener}, {}).said;
   return {{{feed_relay,
             {seed_of({}), seed_of({.dials_locally = 1, .answers_locally = 1}),
-             seed_of({.serial = kNoSerial, .errand = {Purpose::kLine}})}},
+             seed_of({.serial = kNoSerial, .errand = {Purpose::kLine}}),
+             seed_of({.serial = kNoSerial, .to_incarnation = 0, .errand = {Purpose::kStatus}})}},
            {[](auto bytes) { return feed_stranger(Side::listener({}), bytes); }, {greeting}},
            {[](auto bytes) { return feed_stranger(Side::dialler({}), bytes); }, {answer}}},
           {"farcall"},

@@ -122,7 +122,8 @@ class Trial {
       const int to = any_worker();
       holder.rpc_async(to, builtin("keep"), {to, handle.number, handle.rref}, maybe_timed());
     } else if (action == 7) {
-      holder.rpc_async(any_worker(), builtin("ignore"), {handle.rref}, maybe_timed());
+      const int to = any_worker();  // First, so that a seed means the same to every compiler.
+      holder.rpc_async(to, builtin("ignore"), {handle.rref}, maybe_timed());
     } else if (action == 8) {
       fetch(handle);
     }
@@ -186,7 +187,9 @@ class Trial {
       EXPECT_EQ(error->kind(), ErrorKind::kPeerLost) << error->what();
     } else {
       EXPECT_EQ(fetch.answer.value().as_int(), fetch.number);
-      EXPECT_TRUE(!must_agree || creator_is_dead || creation_succeeded(fetch.number));
+      EXPECT_TRUE(!must_agree || creator_is_dead || creation_succeeded(fetch.number))
+          << "worker " << fetch.holder << " got value " << fetch.number << ", though worker "
+          << kept.creator << " has failed to create it on worker " << kept.owner;
       EXPECT_FALSE(must_agree && owner_is_dead);
     }
   }

@@ -107,7 +107,8 @@ TEST_P(DeviceTest, ActorCallWaitsBehindOneThatIsBeingStaged) {
   hold.reset();
   wait_all(calls);
   last.wait();
-  EXPECT_THAT(*seen, ElementsAre(1, 2, 3));
+  const Value noted = actor.rpc_sync(define([seen](int) { return *seen; }));
+  EXPECT_THAT(detail::from_value<std::vector<int>>(noted), ElementsAre(1, 2, 3));
 }
 
 TEST_P(DeviceTest, ActorsNextCallWaitsUntilTheReplyHasLeftTheDevice) {

@@ -124,7 +124,9 @@ TEST_P(RRefTest, ActorRunsCallsInTheOrderMadeWhateverTheirSize) {
     numbers.push_back(number);
   }
   wait_all(calls);
-  EXPECT_EQ(*seen, numbers);
+  // Through the actor, since ThreadSanitizer cannot follow a reply across two mappings of a ring.
+  const Value noted = actor.rpc_sync(define([seen](const Value&) { return *seen; }));
+  EXPECT_EQ(detail::from_value<std::vector<int>>(noted), numbers);
 }
 
 TEST_P(RRefTest, CallsGivenUpBehindAStuckActorDoNotPileUp) {

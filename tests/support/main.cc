@@ -13,6 +13,14 @@ const pid_t kTestProcess = getpid();
 // NOLINTNEXTLINE(bugprone-reserved-identifier)
 extern "C" int __lsan_is_turned_off() { return getpid() != kTestProcess ? 1 : 0; }
 
+// Copies of an exception share its message by a count inside libstdc++, which ThreadSanitizer does
+// not see. Threads write over each other in the scratch space for skipped tensors.
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+extern "C" const char* __tsan_default_suppressions() {
+  return "race:std::runtime_error::~runtime_error\n"
+         "race:unread_scratch\n";
+}
+
 int main(int argc, char** argv) {
   setenv("RC_PARAMS", "seed=1", 0);  // Property tests repeat, unless asked for another seed.
   setenv("FARCALL_SECRET", "a secret for tests", 1);
