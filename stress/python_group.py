@@ -20,14 +20,14 @@ from stress.trial import Figure, Settings
 
 _TORCH = "torch.distributed.rpc"
 
+# On its default links, 24 workers of torch's that all call each other need over 24 GiB of memory.
+_LINKS_OF = {"farcall": LINKS, _TORCH: ["tcp"]}
+
 
 @dataclass(frozen=True)
 class Outcome:
     starting: float  # From the first process's start until all have imported.
     rounds: dict[tuple[str, str], float]  # By library and link: from init_rpc to after shutdown.
-
-    def best_round(self, library: str) -> float:
-        return min(self.rounds[library, link] for link in LINKS)
 
 
 def when_all_have_answered(processes: list[Process]) -> float:
@@ -50,7 +50,7 @@ def measure(size: int, libraries: list[str], repeats: int) -> Outcome:
         starting = when_all_have_answered(processes) - start
         for _ in range(repeats):
             for library in libraries:
-                for link in LINKS:
+                for link in _LINKS_OF[library]:
                     seconds = time_round(processes, library, link)
                     samples.setdefault((library, link), []).append(seconds)
         outputs_at_exit(processes)
@@ -72,8 +72,7 @@ def run(settings: Settings) -> Iterator[Figure]:
     both = measure(size, ["farcall", _TORCH], repeats)
     yield from figures(f"{size} workers with torch", both)
 
-    # torch is given the better of its links, and farcall its default.
-    theirs = both.best_round(_TORCH)
+    theirs = both.rounds[_TORCH, "tcp"]
     ours = both.rounds["farcall", "shm"]
     ours_alone = alone.starting + alone.rounds["farcall", "shm"]
     yield Figure("lead, from init_rpc to after shutdown", theirs / ours, "x", at_least=5)

@@ -155,7 +155,7 @@ void mixed_calls(const farcall::Options& options, int64_t calls) {
 void outrun(farcall::Options options, int64_t calls) {
   constexpr int kCallsWithinCredit = 8000;
   farcall::define_builtin("memory", memory);
-  farcall::define_builtin("slow", [](const Tensor&) { std::this_thread::sleep_for(400us); });
+  farcall::define_builtin("slow", [](const Tensor&) { std::this_thread::sleep_for(800us); });
   options.num_worker_threads = 1;
   join(options);
   if (options.rank != kCallee) {

@@ -9,7 +9,8 @@ add_library(fake_driver SHARED emulated_grid.cc fake_driver.cc)
 target_include_directories(fake_driver PRIVATE ${PROJECT_BINARY_DIR}/include)
 set_target_properties(fake_driver PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-set_source_files_properties(emulated_grid.cc PROPERTIES COMPILE_OPTIONS -O1)
+# Its fibers never return, which would overflow ThreadSanitizer's record of the stack.
+set_source_files_properties(emulated_grid.cc PROPERTIES COMPILE_OPTIONS "-O1;-fno-sanitize=thread")
 
 # Likewise NVRTC and cuBLAS, under their names in the fake driver's version of CUDA.
 foreach(name nvrtc cublas)
