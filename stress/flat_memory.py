@@ -57,7 +57,7 @@ def outrun(link: str, calls: int) -> Iterator[Figure]:
     report = callers_report(link, "outrun", calls)
     lead = report["unhindered"] / report["held_back"]
     yield Figure(f"{link}: a caller outruns its callee", lead, "x", at_least=100)
-    name = f"{link}, {calls:,} such calls: peak memory grows"
+    name = f"{link}, {calls:,} such calls: the heap's peak grows"
     yield flat(name, growth_of(report, "peak"), "KiB", _MAX_PEAK_GROWTH_KIB)
 
 

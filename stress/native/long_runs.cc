@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <deque>
 #include <mutex>
 #include <thread>
@@ -21,12 +22,21 @@ using namespace std::chrono_literals;
 
 constexpr int kCallee = 1;
 
-// In KiB: what is allocated and not freed, what is resident, and the most that ever was.
-std::vector<double> memory() {
+// What is allocated and not freed.
+double heap_kib() {
   const struct mallinfo2 heap = mallinfo2();
-  return {static_cast<double>(heap.uordblks + heap.hblkhd) / 1024, status("VmRSS"),
-          status("VmHWM")};
+  return static_cast<double>(heap.uordblks + heap.hblkhd) / 1024;
 }
+
+// The resident peak would not do: each thread that gets to read a link fills an arena of its own.
+std::atomic<double> peak_heap_kib = 0;
+
+// For one thread at a time.
+void sample_heap(int call) {
+  if (call % 256 == 0) peak_heap_kib = std::max(peak_heap_kib.load(), heap_kib());
+}
+
+std::vector<double> memory() { return {heap_kib(), status("VmRSS"), peak_heap_kib}; }
 
 void report_memory(const std::string& moment) {
   for (const auto& [worker, values] :
@@ -155,7 +165,10 @@ void mixed_calls(const farcall::Options& options, int64_t calls) {
 void outrun(farcall::Options options, int64_t calls) {
   constexpr int kCallsWithinCredit = 8000;
   farcall::define_builtin("memory", memory);
-  farcall::define_builtin("slow", [](const Tensor&) { std::this_thread::sleep_for(800us); });
+  farcall::define_builtin("slow", [](const Tensor& number) {
+    sample_heap(last_of(number));
+    std::this_thread::sleep_for(800us);
+  });
   options.num_worker_threads = 1;
   join(options);
   if (options.rank != kCallee) {
@@ -163,7 +176,10 @@ void outrun(farcall::Options options, int64_t calls) {
     // It waits for none of them, so only the runtime can hold it back.
     const auto calls_a_second = [&](int64_t count) {
       const farcall::Deadline start = Clock::now();
-      for (int i = 0; i < count; ++i) farcall::rpc_async(kCallee, slow, {filled(256, i)});
+      for (int i = 0; i < count; ++i) {
+        farcall::rpc_async(kCallee, slow, {filled(256, i)});
+        sample_heap(i);
+      }
       return static_cast<double>(count) / seconds(Clock::now() - start);
     };
     farcall::rpc_sync(kCallee, slow, {filled(256, 0)});
