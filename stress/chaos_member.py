@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import farcall as rpc
+from farcall import _core
 from stress import chaos_journal as journal
 from stress.chaos_errands import KINDS, Errand, state_of
 from stress.chaos_handlers import own_rank, scaled_by, shelf
@@ -142,8 +143,7 @@ def drop_rrefs() -> None:
     def outstanding() -> dict[str, int]:
         shelf.clear()  # Each time, since a handler whose caller has given up may still add to it.
         gc.collect()
-        counts = rpc._traffic()  # type: ignore[attr-defined]
-        return {k: counts[k] for k in ("pending_calls", "owned_values", "open_loans") if counts[k]}
+        return {kind: count for kind, count in _core.outstanding().items() if count}
 
     await_none(outstanding, f"with every handle dropped, {own_rank()} still has")
 

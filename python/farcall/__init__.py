@@ -18,7 +18,6 @@ from farcall._core import (
     rpc_sync,
     watch_members,
 )
-from farcall._core import traffic as _traffic  # noqa: F401
 from farcall._current_call import current_call
 from farcall._errors import (
     AuthenticationError,

@@ -68,15 +68,13 @@ void set_rpc_timeout(double timeout) {
   }
 }
 
-std::map<std::string, uint64_t> traffic() {
+// Unlike metrics(), it counts the loans of RRefs, and farcall's own calls too.
+std::map<std::string, uint64_t> outstanding() {
   const ReleaseGil released;
   const std::shared_ptr<Worker> worker = current_worker();
-  std::map<std::string, uint64_t> counts{{"pending_calls", worker->pending_calls()},
-                                         {"owned_values", worker->owned_values()},
-                                         {"open_loans", worker->open_loans()}};
-  const Traffic sent = worker->traffic();
-  for (size_t i = 0; i < kChannelNames.size(); ++i) counts.emplace(kChannelNames[i], sent.bytes[i]);
-  return counts;
+  return {{"pending_calls", worker->pending_calls()},
+          {"owned_values", worker->owned_values()},
+          {"open_loans", worker->open_loans()}};
 }
 
 }  // namespace
@@ -109,7 +107,7 @@ void bind_group(nb::module_& module) {
   module.def("has_worker", [] { return current_worker_or_null() != nullptr; });
   module.def("get_rpc_timeout", [] { return seconds(current_worker()->rpc_timeout()); });
   module.def("set_rpc_timeout", set_rpc_timeout);
-  module.def("traffic", traffic, "The bytes sent by channel, and counts of what is outstanding.");
+  module.def("outstanding", outstanding);
   module.def("load_library",
              [](const std::string& path) { without_gil([&] { load_library(path); }); });
 }

@@ -37,7 +37,7 @@ def test_both_rpc_agents_work_in_either_import_order(tmp_path, modules):
         for rpc in both * 2:
             assert torch.equal(rpc.rpc_sync(1 - rank, torch.neg, (x,)), -x)
         if rank == 0:
-            print(farcall._traffic()["tensorpipe"] >= 2 * x.nbytes)
+            print(farcall.metrics()["sent_bytes"]["tensorpipe"] >= 2 * x.nbytes)
         for rpc in both:
             rpc.shutdown()
     """

@@ -15,12 +15,16 @@ SMALL, LARGE = {"shm": "shm_ring", "tcp": "tcp"}, {"shm": "shm_chunks", "tcp": "
 SIZE = 8 << 20
 
 
+def sent_bytes():
+    return rpc.metrics()["sent_bytes"]
+
+
 def sent_while(action):
     """The bytes by channel that the caller sent, and those that the callee did."""
 
     def counts():
-        callee = rpc.rpc_sync("worker1", rpc._traffic)
-        return collections.Counter(rpc._traffic()), collections.Counter(callee)
+        callee = rpc.rpc_sync("worker1", sent_bytes)
+        return collections.Counter(sent_bytes()), collections.Counter(callee)
 
     before = counts()
     action()
@@ -55,5 +59,5 @@ def test_a_large_tensor_takes_the_bulk_channel_once(link, name):
 
 def test_without_shm_among_the_transports_no_shared_memory_is_used(link):
     round_trip(torch.ones(SIZE // 4))
-    sent = rpc._traffic()
+    sent = sent_bytes()
     assert (sent["shm_ring"] + sent["shm_chunks"] > 0) == (link == "shm")

@@ -256,7 +256,7 @@ def test_a_value_whose_creator_dies_before_it_is_made_fails_for_its_other_holder
         with pytest.raises(rpc.PeerLost, match="'worker1', which called remote"):
             group.run(2, lambda: kept_as("rref").to_here())
         group.run(2, keep, "rref", None)
-        group.run(0, wait_until, lambda: rpc._traffic()["owned_values"] == 0)
+        group.run(0, wait_until, lambda: rpc.metrics()["rrefs"]["owned"] == 0)
 
 
 @pytest.mark.parametrize("preload", [(), ("torch",)])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import farcall as rpc
+from farcall import _core
 from support import paused, wait_until
 
 pytestmark = pytest.mark.usefixtures("in_worker0")
@@ -61,7 +62,7 @@ X, Y = torch.arange(6.0).reshape(2, 3), torch.full((2, 3), 0.5)
 
 def assert_still_serves(target):
     assert torch.equal(rpc.rpc_sync("worker1", TARGETS[target], (Y, Y)), Y + Y)
-    wait_until(lambda: rpc._traffic()["pending_calls"] == 0)
+    wait_until(lambda: _core.outstanding()["pending_calls"] == 0)
 
 
 @every_target
@@ -105,7 +106,7 @@ def test_the_owner_frees_a_value_whose_handle_was_dropped_before_it_was_made(tar
         assert not rref.confirmed_by_owner()
         del rref
     assert_still_serves(target)
-    wait_until(lambda: rpc.rpc_sync("worker1", rpc._traffic)["owned_values"] == 0)
+    wait_until(lambda: rpc.rpc_sync("worker1", rpc.metrics)["rrefs"]["owned"] == 0)
 
 
 @pytest.mark.parametrize("target", ["operator", "builtin", "script", "function"])

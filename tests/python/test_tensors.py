@@ -19,7 +19,8 @@ NUMPY_DTYPES = "? u1 i1 u2 i2 u4 i4 u8 i8 q f2 f4 f8 g c8 c16 >i4 M8[s] m8[ms] S
 
 def bytes_sent_for(value):
     def sent():
-        return sum(rpc._traffic()[name] for name in ("shm_ring", "shm_chunks", "tcp", "tensorpipe"))
+        by_channel = rpc.metrics()["sent_bytes"]
+        return sum(by_channel[name] for name in ("shm_ring", "shm_chunks", "tcp", "tensorpipe"))
 
     before = sent()
     result = round_trip(value)

@@ -53,7 +53,7 @@ def test_names_and_options_reach_init_rpc():
     with Group(2, rpc.Options(_transports=["uv"]), names=["trainer", "ps"]) as group:
         assert group.run("ps", lambda: rpc.get_worker_info().id) == 1
         assert group.run("ps", lambda: rpc.rpc_sync("trainer", os.getpid)) == group.pid(0)
-        for sent in group.run_all(lambda: rpc._traffic()):
+        for sent in group.run_all(lambda: rpc.metrics()["sent_bytes"]):
             assert sent["tcp"] > 0 and sent["shm_ring"] == 0
 
 

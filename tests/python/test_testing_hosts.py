@@ -36,7 +36,7 @@ def test_members_on_separate_hosts_call_each_other_over_tcp():
     with on_hosts(3) as group:
         assert len({network_namespace(), *group.run_all(network_namespace)}) == 4
         assert group.run(0, rpc.rpc_sync, 2, os.getpid) == group.pid(2)
-        sent = group.run(0, lambda: rpc._traffic())
+        sent = group.run(0, lambda: rpc.metrics()["sent_bytes"])
         assert sent["tcp"] > 0 and sent["shm_ring"] == 0
         assert socket.if_nameindex() == interfaces
 

@@ -19,7 +19,7 @@ class RpcAgent:
         return _core.whole_group()
 
     def get_debug_info(self) -> dict[str, str]:
-        info = {"agent.client_active_calls": str(_core.traffic()["pending_calls"])}
+        info = {"agent.client_active_calls": str(_core.outstanding()["pending_calls"])}
         if self.options is not None:
             info["agent.thread_pool_size"] = str(self.options.num_worker_threads)
         return info
@@ -45,9 +45,9 @@ def _get_current_rpc_agent() -> RpcAgent:
 
 
 def _rref_context_get_debug_info() -> dict[str, str]:
-    traffic = _core.traffic()
+    counts = _core.outstanding()
     return {
-        "num_owner_rrefs": str(traffic["owned_values"]),
-        "num_pending_futures": str(traffic["pending_calls"]),
-        "num_pending_users": str(traffic["open_loans"]),
+        "num_owner_rrefs": str(counts["owned_values"]),
+        "num_pending_futures": str(counts["pending_calls"]),
+        "num_pending_users": str(counts["open_loans"]),
     }

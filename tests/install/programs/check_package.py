@@ -32,7 +32,7 @@ def check_calls():
         x = as_tensor(np.arange(1 << 21, dtype=np.float32))
         total = rpc.rpc_sync("worker1", rpc.ops.add, (x, x))
         assert type(total) is type(x) and (total == 2 * x).all()
-        assert rpc._traffic()["tensorpipe"] >= x.nbytes
+        assert rpc.metrics()["sent_bytes"]["tensorpipe"] >= x.nbytes
 
     with Group(2, rpc.Options(_transports=["uv"]), preload=sys.argv[1:]) as group:
         group.run(0, add_over_tensorpipe)
