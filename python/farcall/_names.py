@@ -5,13 +5,13 @@ import functools
 import importlib
 import itertools
 import sys
-from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
 from farcall import _core
-from farcall._errors import InvalidArgument, RpcError
+from farcall._errors import InvalidArgument
+from farcall._optional import is_instance
 
 # multiprocessing imports the main script under the second name, and makes the first an alias.
 _MAIN_MODULES = ("__main__", "__mp_main__")
@@ -46,22 +46,6 @@ def resolve(name: str) -> Any:
             f"cannot find '{name}': {error}. Functions and classes travel by name, so define it "
             "at the top level of a module that every worker can import."
         ) from error
-
-
-def require(library: str) -> ModuleType:
-    """Imports the optional library that a tensor needs."""
-    try:
-        return importlib.import_module(library)
-    except ImportError as error:
-        raise RpcError(
-            f"a tensor arrived that needs {library}, which cannot be imported here ({error}). "
-            "Install it, or send another kind of array."
-        ) from error
-
-
-def is_instance(thing: object, library: str, class_name: str) -> bool:
-    """As isinstance(), for a class of an optional library, which it does not import."""
-    return isinstance(thing, getattr(sys.modules.get(library), class_name, ()))
 
 
 def _possible_names(thing: Any) -> list[tuple[object, object]]:

@@ -12,6 +12,7 @@ import cloudpickle
 from farcall import _names, _unpicklable
 from farcall._core import RRef, TensorTable, check_value_bytes, name_of, resolve_name
 from farcall._errors import InvalidArgument
+from farcall._optional import is_instance
 from farcall._reduce_exception import reduce_exception
 from farcall._reduce_function import reduce_function, reduce_method
 
@@ -109,7 +110,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self._table is None:
             return (str, (repr(thing),)) if isinstance(thing, RRef) else NotImplemented
         reduced = _lift(thing, self._table)
-        if self._link and _names.is_instance(thing, "torch", "Tensor") and thing.requires_grad:
+        if self._link and is_instance(thing, "torch", "Tensor") and thing.requires_grad:
             if reduced is NotImplemented:
                 reduced = thing.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
             return self._link(thing, reduced)
@@ -119,11 +120,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _lift(thing: Any, table: TensorTable) -> Any:
     if (index := table.add(thing)) is not None:
         return _lifted_tensor, (index,)
-    if _names.is_instance(thing, "torch", "Tensor"):
+    if is_instance(thing, "torch", "Tensor"):
         from farcall._reduce_torch import reduce_tensor
 
         return reduce_tensor(thing)
-    if _names.is_instance(thing, "numpy", "ndarray"):
+    if is_instance(thing, "numpy", "ndarray"):
         from farcall._reduce_numpy import reduce_array
 
         return reduce_array(thing)

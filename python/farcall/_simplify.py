@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from farcall._core import WorkerInfo
-from farcall._names import is_instance
+from farcall._optional import is_instance
 
 _PLAIN_CLASSES: tuple[Any, ...] = (int, float, bytes, tuple, list, dict)
 

@@ -5,7 +5,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from farcall import _core, _names
+from farcall import _core
+from farcall._optional import is_instance
 
 _AnyFuture = TypeVar("_AnyFuture")
 
@@ -35,7 +36,7 @@ def wait_any(futures: Iterable[_AnyFuture], timeout: float | None = None) -> _An
 
 
 def _as_ours(future: object) -> _core.Future[Any]:
-    is_torchs = _names.is_instance(future, "torch._C", "Future")
+    is_torchs = is_instance(future, "torch._C", "Future")
     ours = _followers.get(future) if is_torchs else None
     if ours is None and (ours := _core.as_future(future)) is None:
         raise TypeError(f"expected a future of farcall's or torch's, but got {future!r}")

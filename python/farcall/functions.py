@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from farcall._core import Future
-from farcall._names import is_instance
+from farcall._optional import is_instance
 
 __all__ = ["async_execution"]
 

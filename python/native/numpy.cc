@@ -92,7 +92,7 @@ bool numpy_can_hold(const Tensor& tensor) {
 }
 
 nb::object to_numpy(const Tensor& tensor) {
-  static ImportedFunction require("farcall._names", "require");
+  static ImportedFunction require("farcall._optional", "require");
   static nb::handle asarray;
   if (!asarray) asarray = nb::getattr(require(nb::str("numpy")), "asarray").release();
 

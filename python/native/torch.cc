@@ -63,7 +63,7 @@ const Torch* find_torch() {
 }
 
 const Torch& import_torch() {
-  static ImportedFunction require("farcall._names", "require");
+  static ImportedFunction require("farcall._optional", "require");
   return the_torch != nullptr ? *the_torch : *meet(require(nb::str("torch")));
 }
 
