@@ -13,7 +13,8 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN farcall
   native/import_path.cc native/live_object.cc native/local_call.cc native/members.cc
   native/module.cc native/numpy.cc native/profiler.cc native/recorder.cc native/rref.cc
   native/runner.cc native/seeing.cc native/stored.cc native/streams.cc native/targets.cc
-  native/to_python.cc native/to_value.cc native/torch.cc native/unfolded_size.cc)
+  native/timeouts.cc native/to_python.cc native/to_value.cc native/torch.cc
+  native/unfolded_size.cc)
 target_include_directories(_core PRIVATE ${PROJECT_BINARY_DIR}/include)
 target_link_libraries(_core PRIVATE farcall)
 if(SKBUILD)

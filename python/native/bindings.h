@@ -1,8 +1,5 @@
 #pragma once
 
-#include <optional>
-
-#include "farcall/core/time.h"
 #include "farcall/python/objects.h"
 
 // The parts of the module farcall._core.
@@ -17,8 +14,5 @@ void bind_rref(nb::module_& module);
 void bind_stored(nb::module_& module);
 void bind_runner(nb::module_& module);
 void bind_seeing(nb::module_& module);
-
-// Python's time-outs are in seconds, with 0 for none and -1 for the default, which gives nothing.
-std::optional<Duration> to_timeout(double seconds);
 
 }  // namespace farcall::detail::py

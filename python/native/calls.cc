@@ -9,6 +9,7 @@
 #include "farcall/python/rref.h"
 #include "farcall/python/streams.h"
 #include "farcall/python/targets.h"
+#include "farcall/python/timeouts.h"
 #include "farcall/python/to_python.h"
 #include "farcall/python/worker_name.h"
 #include "farcall/rpc/call_label.h"

@@ -7,6 +7,7 @@
 #include "farcall/python/profiler.h"
 #include "farcall/python/recorder.h"
 #include "farcall/python/streams.h"
+#include "farcall/python/timeouts.h"
 #include "farcall/python/to_python.h"
 #include "farcall/python/torch.h"
 
@@ -21,7 +22,7 @@ size_t wait_any_of(const nb::list& futures, double timeout) {
   std::vector<Future> awaited;
   awaited.reserve(futures.size());
   for (const nb::handle future : futures) awaited.push_back(unwrap(future).runtime_future());
-  const Duration limit = to_timeout(timeout).value_or(Duration::zero());
+  const Duration limit = to_wait_limit(timeout);
   return without_gil([&] { return wait_any(awaited, limit); });
 }
 

@@ -8,6 +8,7 @@
 #include "farcall/python/members.h"
 #include "farcall/python/recorder.h"
 #include "farcall/python/streams.h"
+#include "farcall/python/timeouts.h"
 #include "farcall/python/to_python.h"
 #include "farcall/python/to_value.h"
 #include "farcall/python/worker_name.h"
@@ -42,7 +43,7 @@ void join(const std::string& name, std::optional<int> rank, std::optional<int> w
 }
 
 void leave(bool graceful, double timeout) {
-  const ShutdownOptions options{graceful, to_timeout(timeout).value_or(Duration::zero())};
+  const ShutdownOptions options{graceful, to_wait_limit(timeout)};
   without_gil([&] { shutdown(options); });
 }
 
@@ -78,16 +79,6 @@ std::map<std::string, uint64_t> outstanding() {
 }
 
 }  // namespace
-
-std::optional<Duration> to_timeout(double seconds) {
-  if (seconds == -1) return std::nullopt;
-  if (seconds >= detail::seconds(Duration::max()) / 2) return Duration::zero();
-  // Rounded up, lest a tiny time-out become none.
-  if (seconds >= 0) return std::chrono::ceil<Duration>(std::chrono::duration<double>(seconds));
-  throw Error(ErrorKind::kInvalidArgument,
-              "a timeout is a number of seconds, 0 for none or -1 for the default, but got " +
-                  std::string(nb::repr(nb::float_(seconds)).c_str()));
-}
 
 void bind_group(nb::module_& module) {
   bind_members(module);

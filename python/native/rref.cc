@@ -9,6 +9,7 @@
 #include "farcall/python/profiler.h"
 #include "farcall/python/recorder.h"
 #include "farcall/python/streams.h"
+#include "farcall/python/timeouts.h"
 #include "farcall/python/to_python.h"
 #include "farcall/runtime/runtime.h"
 

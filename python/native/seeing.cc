@@ -11,6 +11,7 @@
 #include "farcall/cuda/toolkit.h"
 #include "farcall/python/bindings.h"
 #include "farcall/python/gil.h"
+#include "farcall/python/timeouts.h"
 #include "farcall/python/to_python.h"
 #include "farcall/runtime/runtime.h"
 
@@ -21,7 +22,7 @@ nb::object ask(const std::vector<std::pair<std::string, uint16_t>>& workers, dou
   std::vector<Address> addresses;
   addresses.reserve(workers.size());
   for (const auto& [host, port] : workers) addresses.push_back({host, port});
-  const Duration limit = to_timeout(timeout).value_or(Duration::zero());
+  const Duration limit = to_wait_limit(timeout);
   return ToPython()(without_gil([&] { return ask_for_status(addresses, limit); }));
 }
 

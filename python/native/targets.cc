@@ -9,6 +9,7 @@
 #include "farcall/python/gil.h"
 #include "farcall/python/import_path.h"
 #include "farcall/python/local_call.h"
+#include "farcall/python/timeouts.h"
 #include "farcall/python/to_python.h"
 #include "farcall/python/torch.h"
 #include "farcall/rpc/call_label.h"
@@ -115,7 +116,7 @@ nb::dict script_stats(const NativeScript& self) {
 }
 
 bool wait_until_compiled(const NativeScript& self, double timeout) {
-  const Deadline deadline = deadline_after(to_timeout(timeout).value_or(Duration::zero()));
+  const Deadline deadline = deadline_after(to_wait_limit(timeout));
   return without_gil([&] { return self.script().wait_until_compiled(deadline); });
 }
 
