@@ -28,6 +28,13 @@ nb::object call(nb::handle function, const Handles&... args) {
   return checked(vectorcall(function.ptr(), pointers, sizeof...(args)));
 }
 
+// function(*args, **kwargs), for a tuple, and a dict or None.
+inline nb::object apply(nb::handle function, nb::handle args, nb::handle kwargs) {
+  return checked(vectorcall(function.ptr(), PySequence_Fast_ITEMS(args.ptr()),
+                            PyTuple_GET_SIZE(args.ptr()),
+                            kwargs.is_none() ? nullptr : kwargs.ptr()));
+}
+
 // A function of a module that is imported on first use. A local static with an initializer would
 // not do: importing gives up the GIL, and the next thread would wait for the static holding it.
 class ImportedFunction {

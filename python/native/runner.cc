@@ -36,12 +36,6 @@ struct LateAnswer {
   }
 };
 
-nb::object apply(nb::handle function, nb::handle args, nb::handle kwargs) {
-  return checked(vectorcall(function.ptr(), PySequence_Fast_ITEMS(args.ptr()),
-                            PyTuple_GET_SIZE(args.ptr()),
-                            kwargs.is_none() ? nullptr : kwargs.ptr()));
-}
-
 nb::object run_handler(std::string_view name, const List& args, const Dict& kwargs) {
   ToPython to_python;
   if (name.starts_with(kPickledCall) && !args.empty()) {

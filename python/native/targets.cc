@@ -57,8 +57,7 @@ Request python_request(nb::handle function, nb::handle args, nb::handle kwargs) 
 nb::object run_script(nb::handle self, const nb::args& args, const nb::kwargs& kwargs) {
   jit::ScriptFunction& script = nb::cast<const NativeTarget&>(self).script();
   if (nb::object result = run_script_here(script, args, kwargs)) return result;
-  return checked(vectorcall(nb::getattr(self, kInTorch).ptr(), PySequence_Fast_ITEMS(args.ptr()),
-                            args.size(), kwargs.ptr()));
+  return apply(nb::getattr(self, kInTorch), args, kwargs);
 }
 
 struct NativeScript : NativeTarget {};
