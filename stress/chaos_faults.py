@@ -1,6 +1,5 @@
 """The faults of the chaos trial, and how the group is made whole again."""
 
-import contextlib
 import os
 import random
 import signal
@@ -16,6 +15,7 @@ import farcall as rpc
 from farcall.testing import Group
 from stress import chaos_member as member
 from stress.chaos_journal import Outage
+from stress.processes import children_of
 
 HEARTBEAT_SECONDS = 4.0
 
@@ -182,12 +182,7 @@ class Faults:
 
 
 def _running_descendants(pid: int) -> list[int]:
-    children: list[int] = []
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        for thread in Path(f"/proc/{pid}/task").iterdir():
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                children += map(int, (thread / "children").read_text().split())
-    return [each for child in children for each in (child, *_running_descendants(child))]
+    return [each for child in children_of(pid) for each in (child, *_running_descendants(child))]
 
 
 def _is_running(pid: int) -> bool:

@@ -1,6 +1,5 @@
 """What the chaos trial asks of a member's main thread."""
 
-import contextlib
 import gc
 import os
 import random
@@ -20,6 +19,7 @@ from farcall import _core
 from stress import chaos_journal as journal
 from stress.chaos_errands import KINDS, Errand, state_of
 from stress.chaos_handlers import own_rank, scaled_by, shelf
+from stress.processes import children_of
 from stress.trial import require
 
 PATIENCE_SECONDS = 30.0
@@ -156,9 +156,7 @@ def resources() -> Counter[str]:
     held = Counter(descriptors=len(os.listdir("/proc/self/fd")))
     mappings = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
     held["shared memory"] = len({fields[4] for fields in mappings if fields[1].endswith("s")})
-    for thread in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            held["children"] += len((thread / "children").read_text().split())
+    held["children"] = len(children_of(os.getpid()))
     return held
 
 

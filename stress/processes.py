@@ -7,6 +7,7 @@ import select
 import socket
 import subprocess
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from stress.trial import program, require
 
@@ -77,6 +78,16 @@ def cpp_workers(
 ) -> contextlib.AbstractContextManager[list[Process]]:
     """See native/roles.h."""
     return started([str(program("farcall-stress-worker"))], size, free_address(), link, *role)
+
+
+def children_of(pid: int) -> list[int]:
+    """Empty if it is gone."""
+    children: list[int] = []
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                children += map(int, (thread / "children").read_text().split())
+    return children
 
 
 def parse_report(text: str) -> dict[str, float]:

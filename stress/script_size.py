@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 import farcall as rpc
+from stress.groups import status_bytes
 from stress.trial import Figure, Settings, require
 
 Lines = list[str]
@@ -105,11 +106,6 @@ TOO_LARGE: dict[str, tuple[str, Callable[[], Any]]] = {
 }
 
 
-def _status_bytes(key: str) -> int:
-    with open("/proc/self/status") as status:
-        return 1024 * next(int(line.split()[1]) for line in status if line.startswith(key))
-
-
 def _seconds(action: Callable[[], Any]) -> float:
     """Of this thread alone, so that neither compiles nor other programs count."""
     start = time.thread_time()
@@ -120,14 +116,14 @@ def _seconds(action: Callable[[], Any]) -> float:
 def _costs(style: str, name: str, lines: int) -> dict[str, float]:
     function = function_of(name, STYLES[style](lines), TABLE=_TABLE)
     made: list[Any] = []
-    before = _status_bytes("VmRSS")
+    before = status_bytes("VmRSS")
     costs = {"define": _seconds(lambda: made.append(rpc.script(function)))}
     # The second call makes the sizes dynamic, and the third has only to plan.
     for step, width in {"first call": 8, "second variant": 9, "plan": 10}.items():
         x = np.ones((4, width))
         costs[step] = _seconds(lambda x=x: made.append(made[0](x, 3)))  # type: ignore[misc]
         require(np.allclose(made.pop(), function(x, 3)), f"{style}: {step} gives a wrong result")
-    return costs | {"memory": _status_bytes("VmRSS") - before}
+    return costs | {"memory": status_bytes("VmRSS") - before}
 
 
 def measure(style: str) -> list[dict[str, float]]:
@@ -174,7 +170,7 @@ def run(settings: Settings) -> Iterator[Figure]:
 
 
 if __name__ == "__main__":
-    cap = _status_bytes("VmSize") + _ROOM_BYTES
+    cap = status_bytes("VmSize") + _ROOM_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     chosen = {"measure": measure, "refuse": refuse}[sys.argv[1]]
     print(json.dumps([chosen(case) for case in sys.argv[2:]]))
