@@ -16,7 +16,6 @@ inline constexpr std::array<std::string_view, 5> kChannelNames{"shm_ring", "shm_
 struct Traffic {
   std::array<uint64_t, kChannelNames.size()> bytes{};
 
-  uint64_t& operator[](Channel channel) { return bytes[static_cast<size_t>(channel)]; }
   uint64_t operator[](Channel channel) const { return bytes[static_cast<size_t>(channel)]; }
 };
 

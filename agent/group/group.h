@@ -47,7 +47,6 @@ class Group final : private Household, private Lines::Listener {
   void close();
 
  private:
-  void await_entry(Deadline deadline);
   void make_directory(Directory::Size size);
   void begin_heartbeats();
   void start_keeper_if_senior();
