@@ -47,9 +47,8 @@ std::shared_ptr<Agent> join_group(const GroupSettings& settings) {
   return joined->make_agent();
 }
 
-std::shared_ptr<Agent> join_pair(Fd socket, PairEnd end, const std::string& server_name,
-                                 int max_running_handlers) {
-  const auto context = std::make_shared<LinkContext>(max_running_handlers);
+std::shared_ptr<Agent> join_pair(Fd socket, PairEnd end, const std::string& server_name) {
+  const auto context = std::make_shared<LinkContext>(1);
   const auto directory = std::make_shared<Directory>(
       std::vector<WorkerInfo>{{"parent", 0, 0}, {server_name, 1, 1}},
       end == PairEnd::kCaller ? 0 : 1, Directory::Size::kFixed, context->callbacks);

@@ -27,9 +27,8 @@ struct GroupSettings {
 std::shared_ptr<Agent> join_group(const GroupSettings& settings);
 
 // A private group of two, on the ends of a socket pair, in which only the first calls the second.
-// Holding an end is all the authentication there is.
+// Holding an end is all the authentication there is. It runs one handler at a time.
 enum class PairEnd : uint8_t { kCaller, kServer };
-std::shared_ptr<Agent> join_pair(Fd socket, PairEnd end, const std::string& server_name,
-                                 int max_running_handlers);
+std::shared_ptr<Agent> join_pair(Fd socket, PairEnd end, const std::string& server_name);
 
 }  // namespace farcall::detail

@@ -47,7 +47,7 @@ class Child {
       throw errno_error("making a socket for the compile worker");
     }
     const Fd far_end(ends[1]);
-    agent_ = join_pair(Fd(ends[0]), PairEnd::kCaller, kName, 1);
+    agent_ = join_pair(Fd(ends[0]), PairEnd::kCaller, kName);
     worker_ = std::make_unique<Worker>(agent_, Duration());
     worker_->start();
     const Fd nowhere(open("/dev/null", O_WRONLY | O_CLOEXEC));
@@ -104,7 +104,7 @@ void retire_local_compiler() {
 
 void serve_parent_as_compile_worker() {
   lower_priority();
-  Worker worker(join_pair(Fd(fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)), PairEnd::kServer, kName, 1),
+  Worker worker(join_pair(Fd(fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)), PairEnd::kServer, kName),
                 Duration());
   worker.start();
 

@@ -23,7 +23,7 @@ class HeedlessCallerTest : public testing::Test {
   HeedlessCallerTest() {
     auto sockets = socket_pair();
     wire_ = detail::make_socket_wire(std::move(sockets[0]));
-    callee_ = detail::join_pair(std::move(sockets[1]), detail::PairEnd::kServer, "callee", 1);
+    callee_ = detail::join_pair(std::move(sockets[1]), detail::PairEnd::kServer, "callee");
     callee_->start(
         [runs = runs_, later = later_.future()](const auto&, const detail::Message&) {
           ++*runs;
