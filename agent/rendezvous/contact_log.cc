@@ -1,13 +1,12 @@
 #include "farcall/agent/rendezvous/contact_log.h"
 
+#include "farcall/agent/rendezvous/store_keys.h"
 #include "farcall/core/blocking.h"
 
 namespace farcall::detail {
 namespace {
 
 constexpr size_t kFixedMembersAsked = 16;
-
-std::string contact_key(uint64_t position) { return store_key("contact", position); }
 
 }  // namespace
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "farcall/agent/rendezvous/join_record.h"
-#include "farcall/agent/rendezvous/store_access.h"
+#include "farcall/agent/rendezvous/store.h"
 
 namespace farcall::detail {
 

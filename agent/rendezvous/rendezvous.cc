@@ -8,6 +8,7 @@
 #include "farcall/agent/rendezvous/roll_call.h"
 #include "farcall/agent/rendezvous/roll_log.h"
 #include "farcall/agent/rendezvous/store_access.h"
+#include "farcall/agent/rendezvous/store_keys.h"
 #include "farcall/core/blocking.h"
 #include "farcall/core/reminder.h"
 
@@ -19,8 +20,6 @@ constexpr std::chrono::seconds kGraceTime{1};
 
 // How long a member waits for rank 0 to stop its server.
 constexpr std::chrono::seconds kServerStopTime{5};
-
-std::string receipt_key(const JoinRecord& reader) { return store_key("read", reader.writer); }
 
 }  // namespace
 
@@ -126,7 +125,7 @@ void Rendezvous::take_part(JoinRecord own, RollCall& round) const {
 void Rendezvous::leave(const JoinRecord& own, const RollCall& round) const {
   if (access_->connection() == nullptr) return;
   try {
-    access_->store().set_if_absent(receipt_key(own), "1");
+    access_->store().set_if_absent(receipt_key(own.writer), "1");
     if (rank_ == 0) return await_readers(round);
     // Otherwise this worker's next use of the port could reach a server that is about to stop.
     if (!round.present().conflict() &&
@@ -146,7 +145,7 @@ void Rendezvous::await_readers(const RollCall& round) const {
     // In a store that outlives its groups, any other is likely to be long dead.
     if (formed && !is_member && !access_->serves()) continue;
     const Deadline deadline = is_member ? std::max(deadline_, grace) : grace;
-    if (access_->store().get(receipt_key(reader), deadline) || !is_member) continue;
+    if (access_->store().get(receipt_key(reader.writer), deadline) || !is_member) continue;
     throw Error(ErrorKind::kTimeout,
                 fmt::format("timed out waiting for rank {} ('{}'), which began to join and then "
                             "fell silent. Look in its output for the cause.",

@@ -21,11 +21,6 @@ bool launcher_serves_store() {
   return environment_variable("TORCHELASTIC_USE_AGENT_STORE") == "True";
 }
 
-// The number in it is the version of the records.
-std::string store_key(std::string_view kind, uint64_t number) {
-  return fmt::format("/farcall1/{}/{}", kind, number);
-}
-
 StoreAccess::StoreAccess(const StoreLocation& location, bool may_serve, Deadline deadline) {
   if (!location.path.empty()) {
     file_ = std::make_unique<FileStore>(location.path, deadline);

@@ -11,12 +11,6 @@ namespace farcall::detail {
 // Whether torchrun holds the store, for longer than any worker lives.
 bool launcher_serves_store();
 
-// A restarted job has the same keys, since torchrun's count of restarts differs among its hosts.
-std::string store_key(std::string_view kind, uint64_t number);
-
-// Of the log in which a group of fixed size gathers.
-inline std::string roll_call_key(uint64_t position) { return store_key("log", position); }
-
 // A worker's way to the store, with the server if this worker runs it. For one thread.
 class StoreAccess {
  public:
