@@ -6,6 +6,7 @@
 #include "farcall/agent/net/local_socket.h"
 #include "farcall/agent/rendezvous/contact_log.h"
 #include "farcall/agent/rendezvous/interfaces.h"
+#include "farcall/agent/rendezvous/launcher.h"
 #include "farcall/agent/rendezvous/rendezvous.h"
 #include "farcall/agent/rendezvous/store_access.h"
 #include "farcall/core/backoff.h"

@@ -76,6 +76,10 @@ std::optional<int> launched_rank() { return first_set(kRankVariables); }
 int required_rank() { return required("rank", kRankVariables); }
 int required_world_size() { return required("world_size", kSizeVariables); }
 
+bool launcher_serves_store() {
+  return environment_variable("TORCHELASTIC_USE_AGENT_STORE") == "True";
+}
+
 std::string slurm_master_host() {
   const bool in_step = shares_slurm_step() && !environment_variable("SLURM_STEP_NODELIST").empty();
   const char* variable = in_step ? "SLURM_STEP_NODELIST" : "SLURM_JOB_NODELIST";

@@ -15,6 +15,9 @@ std::optional<int> launched_rank();
 int required_rank();
 int required_world_size();
 
+// Whether torchrun holds the store, for longer than any worker lives.
+bool launcher_serves_store();
+
 // Where the tasks of a Slurm step meet if the user has not said: rank 0's host, and a port that
 // differs between steps that run side by side. Empty, and 0, outside Slurm.
 std::string slurm_master_host();

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "farcall/agent/rendezvous/interfaces.h"
+#include "farcall/agent/rendezvous/launcher.h"
 #include "farcall/agent/rendezvous/roll_call.h"
 #include "farcall/agent/rendezvous/roll_log.h"
 #include "farcall/agent/rendezvous/store_access.h"

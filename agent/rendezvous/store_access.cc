@@ -5,7 +5,6 @@
 #include "farcall/agent/rendezvous/file_store.h"
 #include "farcall/agent/rendezvous/interfaces.h"
 #include "farcall/core/backoff.h"
-#include "farcall/core/environment.h"
 #include "farcall/core/reminder.h"
 
 namespace farcall::detail {
@@ -16,10 +15,6 @@ namespace {
 constexpr std::chrono::seconds kProofTime{12};
 
 }  // namespace
-
-bool launcher_serves_store() {
-  return environment_variable("TORCHELASTIC_USE_AGENT_STORE") == "True";
-}
 
 StoreAccess::StoreAccess(const StoreLocation& location, bool may_serve, Deadline deadline) {
   if (!location.path.empty()) {

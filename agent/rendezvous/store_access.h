@@ -8,9 +8,6 @@
 
 namespace farcall::detail {
 
-// Whether torchrun holds the store, for longer than any worker lives.
-bool launcher_serves_store();
-
 // A worker's way to the store, with the server if this worker runs it. For one thread.
 class StoreAccess {
  public:

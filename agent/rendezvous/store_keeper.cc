@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "farcall/agent/rendezvous/contact_log.h"
+#include "farcall/agent/rendezvous/launcher.h"
 #include "farcall/core/blocking.h"
 #include "farcall/core/log.h"
 #include "farcall/core/process.h"
