@@ -1,8 +1,6 @@
 #include "farcall/agent/net/doorman.h"
 
 #include <fmt/core.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 
@@ -10,6 +8,7 @@
 #include <cerrno>
 #include <utility>
 
+#include "farcall/agent/rendezvous/address.h"
 #include "farcall/core/log.h"
 
 namespace farcall::detail {
@@ -53,8 +52,7 @@ void Doorman::accept(const Fd& listener, bool is_local) {
     }
     return pause(listener, is_local);
   }
-  const int on = 1;
-  if (!is_local) setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  if (!is_local) set_no_delay(socket);
   const auto refused = [](const Error& error) {
     log_debug(fmt::format("a connection was refused: {}", error.what()));
   };

@@ -102,11 +102,13 @@ Address local_address(const Fd& socket) {
 
 uint16_t local_port(const Fd& socket) { return local_address(socket).port; }
 
+void set_no_delay(const Fd& socket) { set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1); }
+
 Fd start_connect(const Address& address) {
   const AddressList parsed = parse(address);
   Fd socket = open_socket(parsed->ai_family);
   if (socket) {
-    set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+    set_no_delay(socket);
     // So that the port which this end is given never keeps a later listener out.
     set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
     if (connect(socket.get(), parsed->ai_addr, parsed->ai_addrlen) == 0 || errno == EINPROGRESS) {

@@ -39,6 +39,9 @@ Fd try_listen_on(const std::string& host, uint16_t port);
 Address local_address(const Fd& socket);
 uint16_t local_port(const Fd& socket);
 
+// TCP_NODELAY, for a socket that was accepted.
+void set_no_delay(const Fd& socket);
+
 // Begins to connect, with TCP_NODELAY. The socket becomes writable when SO_ERROR has the outcome.
 // Throws connect_error() if it fails at once.
 Fd start_connect(const Address& address);

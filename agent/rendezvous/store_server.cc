@@ -1,7 +1,5 @@
 #include "farcall/agent/rendezvous/store_server.h"
 
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
@@ -12,6 +10,7 @@
 #include <latch>
 #include <thread>
 
+#include "farcall/agent/rendezvous/address.h"
 #include "farcall/agent/rendezvous/store_table.h"
 #include "farcall/core/error.h"
 #include "farcall/core/process.h"
@@ -77,8 +76,7 @@ class StoreServer::Loop {
       if (errno == EMFILE || errno == ENFILE) std::this_thread::sleep_for(kPauseWithoutDescriptors);
       return;
     }
-    const int on = 1;
-    setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    set_no_delay(socket);
     const auto is_silent = [](const Client& client) { return !client.conversation.validated; };
     if (std::ranges::count_if(clients_, is_silent) >= kMaxSilentStoreClients) {
       clients_.erase(std::ranges::find_if(clients_, is_silent));
