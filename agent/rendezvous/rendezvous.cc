@@ -106,7 +106,7 @@ void Rendezvous::take_part(JoinRecord own, RollCall& round) const {
     } else if (round.wants_answers() && !round.present().contains(own.writer)) {
       bytes = append(JoinRecord::Kind::kPresent);
     } else {
-      const Roster& growing = round.wants_answers() ? round.present() : round.arrived();
+      const Roster& growing = round.growing();
       const int64_t missing = world_size_ - std::ssize(growing.records());
       if (reminder.is_due()) {
         reminder.say(fmt::format("{} to join the group of {}", growing.missing_ranks(world_size_),
@@ -173,12 +173,11 @@ std::vector<Member> Rendezvous::verdict(const JoinRecord& own, const RollCall& r
 }
 
 void Rendezvous::throw_timeout(const RollCall& round, const std::string& detail) const {
-  const Roster& seen = round.wants_answers() ? round.present() : round.arrived();
   throw Error(ErrorKind::kTimeout,
               fmt::format("timed out waiting for {} to join the group of {}.{} Check that every "
                           "worker was started, with the same init method, or allow a longer "
                           "time-out.",
-                          seen.missing_ranks(world_size_), world_size_, detail));
+                          round.growing().missing_ranks(world_size_), world_size_, detail));
 }
 
 }  // namespace farcall::detail

@@ -55,6 +55,9 @@ class RollCall {
   const Roster& arrived() const { return arrived_; }
   const Roster& present() const { return present_; }
 
+  // The one of those two that the round is waiting to fill.
+  const Roster& growing() const { return wants_answers() ? present_ : arrived_; }
+
  private:
   Roster arrived_;
   Roster present_;
