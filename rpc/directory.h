@@ -18,6 +18,7 @@ class MemberWatch;
 
 // An RRef's id has room for this many serials.
 inline constexpr int kSerialBits = 22;
+inline constexpr int kSerialLimit = 1 << kSerialBits;
 
 // How a member came to be gone. The numbers travel on the wire.
 enum class Fate : uint8_t {

@@ -166,7 +166,7 @@ bool Hub::decide(Applicant& applicant) {
     }
     return false;
   }
-  if (table.next_serial == 1 << kSerialBits) {
+  if (table.next_serial == kSerialLimit) {
     return refuse(
         fmt::format("the group has been joined {} times, which is all that it can be. "
                     "Start a new one.",

@@ -20,6 +20,10 @@ class Ledger {
 
   const MemberTable& table() const { return table_; }
 
+  // Of the live members, of whom there must be one.
+  int oldest_serial() const { return table_.live.begin()->first; }
+  const Member& oldest_member() const { return table_.live.begin()->second; }
+
   // With the records of the members from that serial on.
   View view(int newcomers_from) const;
 

@@ -121,18 +121,17 @@ void Membership::answer_inquiry(LineId line) {
                                            table.next_serial)});
   } else {
     lines_.send(line,
-                {Kind::kReferral, 0, ledger_.view(table.next_serial), table.live.begin()->second});
+                {Kind::kReferral, 0, ledger_.view(table.next_serial), ledger_.oldest_member()});
   }
 }
 
 void Membership::follow_the_oldest() {
-  const MemberTable& table = ledger_.table();
-  while (failed_probes_.contains(table.live.begin()->first)) {
-    ledger_.bury(table.live.begin()->first, failed_probes_.begin()->second);
+  while (failed_probes_.contains(ledger_.oldest_serial())) {
+    ledger_.bury(ledger_.oldest_serial(), failed_probes_.begin()->second);
   }
-  if (table.live.begin()->first == table.own_serial) return become_hub();
+  if (ledger_.oldest_serial() == ledger_.table().own_serial) return become_hub();
   const bool is_first = state_ == State::kOutside;
-  hub_line_ = lines_.dial(table.live.begin()->second,
+  hub_line_ = lines_.dial(ledger_.oldest_member(),
                           is_first ? Lines::Patience::kHasty : Lines::Patience::kPatient);
   lines_.send(hub_line_, {Kind::kReport, 0, ledger_.view(newest_batch_)});
   if (state_ == State::kLeaving) lines_.send(hub_line_, {Kind::kGoodbye});
@@ -186,7 +185,7 @@ void Membership::on_hub_gone(Fate fate) {
   if (std::exchange(round_, 0) != 0 && fate == Fate::kEstranged) {
     ledger_.bury_all_others(fate);  // The hub has told them all.
   } else {
-    ledger_.bury(ledger_.table().live.begin()->first, fate);
+    ledger_.bury(ledger_.oldest_serial(), fate);
   }
   follow_the_oldest();
 }
@@ -211,8 +210,7 @@ void Membership::probe() {
   const MemberTable& table = ledger_.table();
   for (const auto& [serial, member] : table.live) {
     if (!hub_ && probes_.size() == kMaxProbesOfAFollower) return;
-    const bool has_line =
-        hub_ ? hub_->has_report_from(serial) : serial == table.live.begin()->first;
+    const bool has_line = hub_ ? hub_->has_report_from(serial) : serial == ledger_.oldest_serial();
     if (has_line || serial == table.own_serial) continue;
     if (probes_.contains(serial) || failed_probes_.contains(serial)) continue;
     probes_[serial] = lines_.dial(member, Lines::Patience::kPatient);
@@ -233,7 +231,7 @@ void Membership::on_probe_failed(int serial, Fate fate) {
     return ledger_.bury(serial, fate);
   }
   failed_probes_[serial] = fate;
-  if (serial == ledger_.table().live.begin()->first) {
+  if (serial == ledger_.oldest_serial()) {
     lines_.hang_up(hub_line_);
     on_hub_gone(fate);
   }

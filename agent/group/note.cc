@@ -7,8 +7,6 @@
 namespace farcall::detail {
 namespace {
 
-constexpr int kSerialLimit = 1 << kSerialBits;
-
 void write(const Member& member, List& fields) {
   fields.insert(fields.end(),
                 {Bytes{member.name}, member.rank, static_cast<int64_t>(member.incarnation),
