@@ -34,7 +34,7 @@ RRefHandle::~RRefHandle() {
 
 void RRefHandle::add_services(Services& services, const WorkerState& worker) {
   add_service(services, kFetchService, [](const Value& rref) {
-    const std::shared_ptr<OwnedValue> owned = of(*rref.as_reference()).owned_value();
+    const std::shared_ptr<OwnedValue> owned = of(rref).owned_value();
     return owned->made().then([owned, rref](const Future&) { return owned->use(); });
   });
   add_service(services, kFailService, [owned = worker.owned()](RRefId id, const Value& error) {

@@ -26,6 +26,9 @@ class RRefHandle final : public Reference, public std::enable_shared_from_this<R
     return static_cast<const RRefHandle&>(reference);
   }
 
+  // Throws if the value is of another kind.
+  static const RRefHandle& of(const Value& rref) { return of(*rref.as_reference()); }
+
   // What holders call on an owner.
   static void add_services(Services& services, const WorkerState& worker);
 

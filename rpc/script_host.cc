@@ -15,8 +15,6 @@ Target target_of(const jit::RemoteCall& call) {
   return call.kind == jit::RemoteCall::Kind::kBuiltin ? builtin(call.name) : op(call.name);
 }
 
-const RRefHandle& handle_of(const Value& rref) { return RRefHandle::of(*rref.as_reference()); }
-
 // An RRef often holds a Python object, such as a Parameter, that stands for a plain value.
 Future readable(const Future& fetched) {
   return fetched.then([](const Future& done) {
@@ -44,11 +42,11 @@ class WorkerHost : public jit::Host {
   }
 
   Future to_here(const Value& rref, std::optional<Duration> timeout) override {
-    const RRefHandle& handle = handle_of(rref);
+    const RRefHandle& handle = RRefHandle::of(rref);
     return readable(handle.is_owner() ? handle.local() : handle.fetch(timeout));
   }
 
-  Future local_value(const Value& rref) override { return readable(handle_of(rref).local()); }
+  Future local_value(const Value& rref) override { return readable(RRefHandle::of(rref).local()); }
   std::string owner_name(const Value& rref) override { return as_rref(rref).owner().name; }
 
  private:

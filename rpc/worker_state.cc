@@ -65,7 +65,7 @@ Future WorkerState::call(int peer, const Target& target, Arguments args, const C
   const CallBeginning beginning;
   CallSettings settings = settings_for(options, handling);
   if (handling.on_value) {
-    const RRefHandle& handle = RRefHandle::of(*args[0].as_reference());
+    const RRefHandle& handle = RRefHandle::of(args[0]);
     if (const std::optional<Error> error = handle.creation_error()) return Future::failed(*error);
     if (is_actor(handle.address().id)) settings.sequence = handle.address().id;
   }
