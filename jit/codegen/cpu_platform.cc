@@ -26,7 +26,7 @@ constexpr int64_t kScratchOnStack = 32 << 10;
 constexpr int64_t kMaxScratchBytes = 64 << 20;
 
 int64_t cost_of(const Step& step) {
-  if (step.kind == Step::Kind::kLoad || step.kind == Step::Kind::kStore) return kCostOfMemory;
+  if (step.accesses_memory()) return kCostOfMemory;
   if (step.formula == nullptr) return 0;
   return step.formula->expression.find('(') != std::string_view::npos ? kCostOfACall : 1;
 }

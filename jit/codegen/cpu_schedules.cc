@@ -10,7 +10,6 @@ constexpr int64_t kShortRow = 64;
 
 // How a kernel's loads and stores meet the loops that could be vectorised.
 struct Habits {
-  bool has_loops = false;
   int packed_across = 0;  // Of those in loops.
   int packed_along = 0;
   bool transposes = false;
@@ -20,11 +19,10 @@ struct Habits {
     const size_t last = kernel.sizes.size() - 1;
     for (const Phase& phase : kernel.phases) {
       const bool loops = !phase.sizes.empty();
-      has_loops = has_loops || loops;
       if (loops)
         longest_loop = std::max(longest_loop, fixed[phase.sizes.back()].value_or(INT64_MAX));
       for (const Step& step : phase.steps) {
-        if (step.kind != Step::Kind::kLoad && step.kind != Step::Kind::kStore) continue;
+        if (!step.accesses_memory()) continue;
         const std::vector<Parameter>& strides = step.place.strides;
         packed_across += loops && strides[last] == kOne && strides.back() != kZero ? 1 : 0;
         packed_along += loops && strides.back() == kOne && strides[last] != kZero ? 1 : 0;
@@ -48,7 +46,7 @@ std::vector<Schedule> cpu_schedules(const Kernel& kernel,
   const Schedule short_rows{.tile = 256};
 
   std::vector<Schedule> all;
-  if (!habits.has_loops) {
+  if (!kernel.has_loops()) {
     all = habits.transposes ? std::vector<Schedule>{{.tile = 64}, {.tile = 16}, {.tile = 256}, {}}
                             : std::vector<Schedule>{{}, {.unroll = 4}, {.tile = 2048}};
   } else if (may_cross && habits.packed_across > habits.packed_along) {

@@ -29,9 +29,8 @@ bool has_right_operands(const Step& step) {
 }
 
 void validate(const Schedule& schedule, const Kernel& kernel) {
-  const bool has_loops =
-      std::ranges::any_of(kernel.phases, [](const Phase& phase) { return !phase.sizes.empty(); });
-  require(schedule.across_rows ? kernel.scratch_bytes == kZero : has_loops, "an unfit schedule");
+  require(schedule.across_rows ? kernel.scratch_bytes == kZero : kernel.has_loops(),
+          "an unfit schedule");
   for (const int choice : {schedule.tile, schedule.unroll, schedule.vector_bits, schedule.block}) {
     require(
         choice == 0 || (choice <= kMaxChoice && std::has_single_bit(static_cast<unsigned>(choice))),
@@ -41,6 +40,16 @@ void validate(const Schedule& schedule, const Kernel& kernel) {
 }
 
 }  // namespace
+
+bool Kernel::has_loops() const {
+  return std::ranges::any_of(phases, [](const Phase& phase) { return !phase.sizes.empty(); });
+}
+
+bool Kernel::may_fault() const {
+  return std::ranges::any_of(phases, [](const Phase& phase) {
+    return std::ranges::any_of(phase.steps, &Step::may_fault);
+  });
+}
 
 void validate(const Routine& routine) {
   const Kernel& kernel = routine.kernel;

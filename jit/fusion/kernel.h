@@ -59,6 +59,7 @@ struct Step {
   bool has_place() const {
     return kind == Kind::kIndex || kind == Kind::kLoad || kind == Kind::kStore;
   }
+  bool accesses_memory() const { return kind == Kind::kLoad || kind == Kind::kStore; }
   bool may_fault() const { return kind == Kind::kCheck || (formula && formula->may_fault()); }
 
   friend bool operator==(const Step&, const Step&) = default;
@@ -82,6 +83,9 @@ struct Kernel {
   // parts, and the first sizes of the first phase add up to this over all parts. So the last part
   // is shorter than the others, though not empty.
   Parameter split_total = kZero;
+
+  bool has_loops() const;  // Whether any phase has sizes.
+  bool may_fault() const;
 
   friend bool operator==(const Kernel&, const Kernel&) = default;
 };

@@ -12,9 +12,7 @@ using Kind = Step::Kind;
 
 constexpr int64_t kScratchAlignment = 64;
 
-bool touches_memory(const Draft& draft) {
-  return !draft.is_dead && (draft.step.kind == Kind::kLoad || draft.step.kind == Kind::kStore);
-}
+bool touches_memory(const Draft& draft) { return !draft.is_dead && draft.step.accesses_memory(); }
 
 // Where each private buffer lies in a row's scratch memory, if it fits there.
 class Scratch {

@@ -31,7 +31,7 @@ class FunctionWriter {
       take_row();
     }
     for (size_t i = 0; i < kernel_.phases.size(); ++i) write_phase(i);
-    if (may_fault(kernel_)) text_.line("if (fault) *arguments.fault = 1;");
+    if (kernel_.may_fault()) text_.line("if (fault) *arguments.fault = 1;");
     text_.close();
   }
 

@@ -21,7 +21,7 @@ class CudaModule final : public Module {
       : device_(device), code_(device, std::string(code)) {
     for (size_t i = 0; i < routines.size(); ++i) {
       const Routine& routine = routines[i];
-      Entry& entry = entries_.emplace_back(routine.kernel, may_fault(routine.kernel));
+      Entry& entry = entries_.emplace_back(routine.kernel, routine.kernel.may_fault());
       for (Parameter parameter = 0; parameter < routine.kernel.parameter_count; ++parameter) {
         if (!routine.fixed[parameter]) entry.passed.push_back(parameter);
       }

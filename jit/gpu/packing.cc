@@ -57,7 +57,7 @@ class Packer {
         stride = fixed_value(routine_.fixed, step->place.strides[stretch.dimension]);
       }
       const bool is_scattered = step->kind == Step::Kind::kLoad && operand_varies;
-      if (accesses_memory(*step) && stride == 1 && !is_scattered) found.push_back(varies.size());
+      if (step->accesses_memory() && stride == 1 && !is_scattered) found.push_back(varies.size());
       varies.push_back(operand_varies || stride != 0);
     }
     return found;

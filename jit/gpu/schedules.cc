@@ -15,7 +15,7 @@ bool rows_are_neighbours(const Kernel& kernel, std::span<const std::optional<int
   int balance = 0;
   for (const Phase& phase : kernel.phases) {
     for (const Step& step : phase.steps) {
-      if (phase.sizes.empty() || !accesses_memory(step)) continue;
+      if (phase.sizes.empty() || !step.accesses_memory()) continue;
       balance += fixed_value(fixed, step.place.strides[kernel.sizes.size() - 1]) == 1;
       balance -= fixed_value(fixed, step.place.strides.back()) == 1;
     }
@@ -26,7 +26,7 @@ bool rows_are_neighbours(const Kernel& kernel, std::span<const std::optional<int
 std::vector<Schedule> candidates(const Kernel& kernel,
                                  std::span<const std::optional<int64_t>> fixed) {
   const bool may_cross = kernel.scratch_bytes == kZero;
-  if (may_cross && !has_loops(kernel)) {
+  if (may_cross && !kernel.has_loops()) {
     return {{},
             {.unroll = 1, .block = 512},
             {.unroll = 1, .block = 128},

@@ -88,13 +88,13 @@ ThreadPlan plan_with(const Routine& routine, Packing packing) {
     const Phase& phase = kernel.phases[i];
     const int width = packing.widths[i];
     const size_t steps = plan.across_rows ? all_steps : phase.steps.size();
-    const bool is_unrolled = plan.across_rows ? !has_loops(kernel) : !phase.sizes.empty();
+    const bool is_unrolled = plan.across_rows ? !kernel.has_loops() : !phase.sizes.empty();
     plan.batches.push_back(
         {is_unrolled ? unroll_for(routine, steps, width, plan.across_rows) : 1, width});
   }
   if (plan.across_rows) {
     plan.tile = 1;
-    if (has_loops(kernel))
+    if (kernel.has_loops())
       plan.loop_unroll = unroll_for(routine, all_steps, packing.widths[0], false);
   } else if (schedule.tile > 0) {
     plan.tile = power_of_two_within(schedule.tile, 1, kMaxThreads);
@@ -178,17 +178,6 @@ std::optional<int64_t> fixed_product(std::span<const std::optional<int64_t>> fix
     product = std::clamp(product * static_cast<double>(*value), 0.0, kBeyondAnySize);
   }
   return static_cast<int64_t>(product);
-}
-
-bool has_loops(const Kernel& kernel) {
-  return std::ranges::any_of(kernel.phases,
-                             [](const Phase& phase) { return !phase.sizes.empty(); });
-}
-
-bool may_fault(const Kernel& kernel) {
-  return std::ranges::any_of(kernel.phases, [](const Phase& phase) {
-    return std::ranges::any_of(phase.steps, &Step::may_fault);
-  });
 }
 
 }  // namespace farcall::detail::jit::gpu

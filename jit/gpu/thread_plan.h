@@ -74,13 +74,6 @@ std::optional<int64_t> fixed_value(std::span<const std::optional<int64_t>> fixed
 std::optional<int64_t> fixed_product(std::span<const std::optional<int64_t>> fixed,
                                      std::span<const Parameter> sizes);
 
-inline bool accesses_memory(const Step& step) {
-  return step.kind == Step::Kind::kLoad || step.kind == Step::Kind::kStore;
-}
-
-bool has_loops(const Kernel& kernel);
-bool may_fault(const Kernel& kernel);
-
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 }  // namespace farcall::detail::jit::gpu
