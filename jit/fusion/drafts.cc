@@ -90,7 +90,7 @@ class Drafter {
     const Formula* formula = statement_->formula;
     if (formula == nullptr) return operands[0];
     return add({.kind = Kind::kFormula,
-                .dtype = formula->gives_bool ? DType::kBool : formula->dtype,
+                .dtype = formula->result_dtype(),
                 .operands = operands,
                 .formula = formula});
   }

@@ -120,7 +120,7 @@ StepId GenericKernel::cast(StepId value, DType dtype) {
 
 StepId GenericKernel::formula(const Formula& formula, std::vector<StepId> operands) {
   return add({.kind = Step::Kind::kFormula,
-              .dtype = formula.gives_bool ? DType::kBool : formula.dtype,
+              .dtype = formula.result_dtype(),
               .operands = std::move(operands),
               .formula = &formula});
 }

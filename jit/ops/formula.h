@@ -30,6 +30,7 @@ struct Formula {
   BlockFunction with_singles[2] = {};
 
   bool may_fault() const { return expression.find("fault") != std::string_view::npos; }
+  DType result_dtype() const { return gives_bool ? DType::kBool : dtype; }
 };
 
 // Null if there is none.

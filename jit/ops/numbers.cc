@@ -49,8 +49,7 @@ Value evaluate(const Elementwise& form, const Formula& formula, Numbers numbers)
   void* data[] = {slots[0], slots[1], slots[2], slots[3]};
   for (size_t i = 0; i < numbers.size(); ++i) store_number(data[i], formula.dtype, numbers[i]);
   if (formula.function(1, data) != 0) refuse("divided an integer by zero");
-  Value result =
-      load_number(data[numbers.size()], formula.gives_bool ? DType::kBool : formula.dtype);
+  Value result = load_number(data[numbers.size()], formula.result_dtype());
   if (form.rule != TypeRule::kRounding || result.kind() != Value::Kind::kFloat) return result;
   const double whole = result.as_float();
   if (std::isnan(whole) || whole < -0x1p63 || whole >= 0x1p63)

@@ -34,7 +34,7 @@ class Map {
     }
     nest_.arrange();
 
-    result_dtype_ = formula.gives_bool ? DType::kBool : formula.dtype;
+    result_dtype_ = formula.result_dtype();
     writes_directly_ = out_dtype_ == result_dtype_ && is_packed(0, out_dtype_);
     for (size_t i = 0; i < operands.size(); ++i) place(i, operands[i]);
     for (size_t i = operands.size() - 1, singles = 0; i > 0; --i, ++singles) {
