@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "farcall/jit/fusion/nests.h"
+#include "farcall/jit/ops/shapes.h"
 #include "farcall/jit/ops/type.h"
 
 namespace farcall::detail::jit {
@@ -13,8 +14,6 @@ constexpr int64_t kLongestPart = 1 << 22;   // Of a reduction, so that a part of
 constexpr int64_t kShortestPart = 1 << 12;
 constexpr int64_t kFewestTurns = 256;  // Of a part, so that the partial results are few.
 constexpr int64_t kShortestRow = 16;   // A loop over fewer elements costs more than memory would.
-
-int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // For a reduction, those that it keeps, which come first.
 size_t written_loops(const Statement& statement) {

@@ -6,6 +6,7 @@
 #include "farcall/cuda/stream_work.h"
 #include "farcall/jit/gpu/cuda_generator.h"
 #include "farcall/jit/gpu/thread_plan.h"
+#include "farcall/jit/ops/shapes.h"
 
 namespace farcall::detail::jit::gpu {
 namespace {

@@ -1,6 +1,5 @@
 #include "farcall/jit/gpu/generic_kernel.h"
 
-#include <bit>
 #include <unordered_map>
 
 #include "farcall/core/blocking.h"
@@ -9,6 +8,7 @@
 #include "farcall/jit/codegen/compile_job.h"
 #include "farcall/jit/codegen/compiler.h"
 #include "farcall/jit/codegen/platform.h"
+#include "farcall/jit/fusion/trace.h"
 #include "farcall/jit/ops/type.h"
 
 namespace farcall::detail::jit::gpu {
@@ -107,11 +107,9 @@ StepId GenericKernel::index(const Dims& strides) {
 }
 
 StepId GenericKernel::number(const Value& value) {
-  const DType dtype = type_of(value).dtype;
-  const int64_t bits = dtype == DType::kBool    ? value.as_bool()
-                       : dtype == DType::kInt64 ? value.as_int()
-                                                : std::bit_cast<int64_t>(value.as_float());
-  return add({.kind = Step::Kind::kNumber, .dtype = dtype, .parameter = parameter(bits)});
+  return add({.kind = Step::Kind::kNumber,
+              .dtype = type_of(value).dtype,
+              .parameter = parameter(number_bits(value))});
 }
 
 StepId GenericKernel::cast(StepId value, DType dtype) {

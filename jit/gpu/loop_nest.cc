@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "farcall/jit/ops/shapes.h"
+
 namespace farcall::detail::jit::gpu {
 namespace {
 
@@ -54,9 +56,7 @@ LoopNest LoopNest::with_a_loop() && {
   return std::move(*this);
 }
 
-int64_t LoopNest::turns() const {
-  return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
-}
+int64_t LoopNest::turns() const { return product(sizes); }
 
 Dims broadcast_strides(const Tensor& tensor, size_t rank) {
   Dims strides = Dims::filled(rank, 0);

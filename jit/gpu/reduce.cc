@@ -5,6 +5,7 @@
 #include "farcall/jit/gpu/loop_nest.h"
 #include "farcall/jit/gpu/thread_plan.h"
 #include "farcall/jit/gpu/transfer.h"
+#include "farcall/jit/ops/shapes.h"
 #include "farcall/jit/ops/type.h"
 
 namespace farcall::detail::jit::gpu {

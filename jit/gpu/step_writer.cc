@@ -1,6 +1,7 @@
 #include "farcall/jit/gpu/step_writer.h"
 
 #include "farcall/jit/codegen/step_text.h"
+#include "farcall/jit/ops/shapes.h"
 
 namespace farcall::detail::jit::gpu {
 

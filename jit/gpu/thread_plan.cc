@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "farcall/jit/gpu/packing.h"
+#include "farcall/jit/ops/shapes.h"
 
 namespace farcall::detail::jit::gpu {
 namespace {

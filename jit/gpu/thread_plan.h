@@ -74,6 +74,4 @@ std::optional<int64_t> fixed_value(std::span<const std::optional<int64_t>> fixed
 std::optional<int64_t> fixed_product(std::span<const std::optional<int64_t>> fixed,
                                      std::span<const Parameter> sizes);
 
-constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 }  // namespace farcall::detail::jit::gpu

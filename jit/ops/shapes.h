@@ -16,6 +16,8 @@ Axes axes_between(size_t begin, size_t end);
 int64_t product(const Dims& sizes);
 int64_t product(const Dims& sizes, Axes axes);
 
+constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
 // These throw on overflow.
 int64_t checked_sum(int64_t a, int64_t b);
 int64_t checked_product(int64_t a, int64_t b);
