@@ -77,10 +77,7 @@ std::string CSteps::offset(const Step& step, size_t phase, int copy) const {
 }
 
 std::string CSteps::element(const Step& step, size_t phase, int copy) const {
-  const std::string base =
-      step.place.pointer == kScratch
-          ? fmt::format("(scratch + {})", parameter_text(routine_, step.place.scratch_offset))
-          : fmt::format("m{}", step.place.pointer);
+  const std::string base = pointer_text(routine_, step.place);
   return fmt::format("(({}*){})[{}]", element_type(step.dtype), base, offset(step, phase, copy));
 }
 

@@ -83,6 +83,11 @@ std::string offset_text(const Routine& routine, std::span<const Parameter> strid
   return text.empty() ? "0" : text;
 }
 
+std::string pointer_text(const Routine& routine, const Place& place) {
+  if (place.pointer != kScratch) return fmt::format("m{}", place.pointer);
+  return fmt::format("(scratch + {})", parameter_text(routine, place.scratch_offset));
+}
+
 std::string loaded(DType dtype, std::string_view element) {
   if (is_half(dtype)) return fmt::format("from_{}({})", to_string(dtype), element);
   return dtype == DType::kBool ? converted(dtype, element) : std::string(element);

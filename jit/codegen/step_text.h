@@ -24,6 +24,9 @@ std::string parameter_text(const Routine& routine, Parameter parameter);
 std::string offset_text(const Routine& routine, std::span<const Parameter> strides,
                         std::span<const std::string> counters);
 
+// The pointer mn, or the place's part of `scratch`. The caller declares those.
+std::string pointer_text(const Routine& routine, const Place& place);
+
 // From an element in memory to a value, and from any value to an element.
 std::string loaded(DType dtype, std::string_view element);
 std::string stored(DType dtype, std::string_view value);

@@ -145,10 +145,7 @@ std::string StepWriter::offset(StepId id, bool of_group) const {
 
 std::string StepWriter::address(StepId id, bool of_group) const {
   const Step& step = *steps_[id].step;
-  const std::string base =
-      step.place.pointer == kScratch
-          ? fmt::format("(scratch + {})", parameter_text(routine_, step.place.scratch_offset))
-          : fmt::format("m{}", step.place.pointer);
+  const std::string base = pointer_text(routine_, step.place);
   std::string text =
       fmt::format("({}*){} + ({})", element_type(step.dtype), base, offset(id, of_group));
   if (step.kind == Step::Kind::kLoad && !step.operands.empty()) {
