@@ -201,6 +201,12 @@ void add_split_groups(std::vector<Statement> statements, int64_t parts, Trace& t
 
 }  // namespace
 
+int64_t Group::elements_in_largest_phase() const {
+  int64_t most = 1;
+  for (const auto& phase : phases) most = std::max(most, phase[0].elements());
+  return most;
+}
+
 std::vector<Group> group_statements(Trace& trace, const DeviceLimits& limits) {
   for (Statement& statement : trace.statements) {
     if (statement.kind != Statement::Kind::kMatmul) normalise(statement);

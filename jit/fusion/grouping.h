@@ -15,6 +15,7 @@ struct Group {
   const Statement& first() const { return phases[0][0]; }
   bool is_matmul() const { return first().kind == Statement::Kind::kMatmul; }
   int64_t rows() const { return first().elements() / first().elements(row_rank); }
+  int64_t elements_in_largest_phase() const;
 };
 
 // Decides what is fused. It takes the trace's statements, and may add buffers.

@@ -20,8 +20,7 @@ constexpr int64_t kPatternLength = 1021;         // A prime, so that rows differ
 // The sizes of a first stretch of the rows that has about so many elements. A last size that is cut
 // becomes odd, so that the code for a remainder runs too.
 Extents first_rows(const Group& group, int64_t elements) {
-  int64_t per_index = 1;
-  for (const auto& phase : group.phases) per_index = std::max(per_index, phase[0].elements());
+  int64_t per_index = group.elements_in_largest_phase();
   Extents sizes(group.first().sizes.begin(), group.first().sizes.begin() + group.row_rank);
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     per_index /= sizes[dim];

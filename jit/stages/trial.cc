@@ -170,8 +170,7 @@ void Trial::check(const Module& module, std::span<const size_t> routines) const 
 std::vector<Duration> Trial::time(const Module& module, std::span<const size_t> routines) const {
   const Placed placed(Sample(group_, elements_to_time(device_), Integers::kVaried), arguments_,
                       device_);
-  int64_t elements = 1;
-  for (const auto& phase : group_.phases) elements = std::max(elements, phase[0].elements());
+  const int64_t elements = group_.elements_in_largest_phase();
   const int64_t runs = std::clamp<int64_t>(kElementsPerTiming / elements, 1, kMaxRunsPerTiming);
   // In turns, so that a change in the machine's load meets them all.
   std::vector<Duration> best(routines.size(), Duration::max());
