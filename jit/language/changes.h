@@ -12,7 +12,7 @@ inline constexpr size_t kMaxShortList = 128;
 
 inline void refuse_shared(const Invocation& call) {
   if (!call.instruction.changes_shared) return;
-  reject(
+  refuse(
       "scripts cannot change this {0}, as it may be an argument, a global or part of another "
       "value, or have a second name. Assign a copy of it to a name, and change that.",
       type_name(call[0]));
@@ -22,7 +22,7 @@ inline void refuse_shared(const Invocation& call) {
 template <class Change>
 Value changed_list(const Invocation& call, Change change) {
   if (kind_of(call[0]) != Value::Kind::kList) {
-    reject("expected a list, but got {}", type_name(call[0]));
+    refuse("expected a list, but got {}", type_name(call[0]));
   }
   refuse_shared(call);
   if (const LongList* list = LongList::of(call[0])) {

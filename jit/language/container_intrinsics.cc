@@ -46,7 +46,7 @@ Value to_tuple(const Invocation& call) { return Tuple{to_list(call).items()}; }
 
 Value copy(const Invocation& call) {
   if (call[0].kind() == Value::Kind::kDict || call[0].kind() == Value::Kind::kList) return call[0];
-  reject("expected a list or a dict, but got {}. A tensor has clone().", type_name(call[0]));
+  refuse("expected a list or a dict, but got {}. A tensor has clone().", type_name(call[0]));
 }
 
 Value to_dict(const Invocation& call) { return call.size() == 0 ? Dict() : call[0].as_dict(); }
@@ -114,7 +114,7 @@ Value range_bound(const Invocation& call) {
 Value range_length(const Invocation& call) {
   const auto count = [](std::span<const Value> in) {
     const __int128 step = in[2].as_int();
-    if (step == 0) reject("the step of a range() must not be zero");
+    if (step == 0) refuse("the step of a range() must not be zero");
     const __int128 distance = __int128{in[1].as_int()} - in[0].as_int();
     const __int128 turns = (distance + step + (step > 0 ? -1 : 1)) / step;
     return Value(static_cast<int64_t>(std::clamp<__int128>(turns, 0, INT64_MAX)));
@@ -169,7 +169,7 @@ constexpr Intrinsic kIntrinsics[] = {
 }  // namespace
 
 void check_length(double length) {
-  if (length > kMaxLength) reject("a list may hold {} items. Use a tensor.", kMaxLength);
+  if (length > kMaxLength) refuse("a list may hold {} items. Use a tensor.", kMaxLength);
 }
 
 void set_entry(Dict& dict, const Value& key, const Value& item) {

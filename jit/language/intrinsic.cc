@@ -7,7 +7,7 @@ namespace farcall::detail::jit {
 void Intrinsic::check_count(size_t count) const {
   if (count >= min_arguments && count <= max_arguments) return;
   const bool too_few = count < min_arguments;
-  reject("{}() takes at {} {} arguments in scripts, but got {}", name.substr(name.rfind('.') + 1),
+  refuse("{}() takes at {} {} arguments in scripts, but got {}", name.substr(name.rfind('.') + 1),
          too_few ? "least" : "most", too_few ? min_arguments : max_arguments, count);
 }
 

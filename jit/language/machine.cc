@@ -37,7 +37,7 @@ class Step {
         if (input(0).kind() != Value::Kind::kString || input(0).as_string() != kUnassigned) break;
         [[fallthrough]];
       case Opcode::kFail:
-        reject("{}", it_.message);
+        refuse("{}", it_.message);
       case Opcode::kJump:
         jumps = true;
         break;
@@ -119,7 +119,7 @@ class Step {
     const bool has_star = it_.number < wanted;
     const auto given = static_cast<size_t>(length_of(input(0)));
     if (has_star ? given + 1 < wanted : given != wanted) {
-      reject("cannot unpack {} values into {} names", given, wanted);
+      refuse("cannot unpack {} values into {} names", given, wanted);
     }
     List items = elements_of(backend_, input(0));
     if (has_star) {
@@ -134,7 +134,7 @@ class Step {
   Future future() const {
     backend_.need_data();
     if (const FutureObject* object = FutureObject::of(input(0))) return object->future;
-    reject("wait() needs a future, but got {}", type_name(input(0)));
+    refuse("wait() needs a future, but got {}", type_name(input(0)));
   }
 
   void finish() {

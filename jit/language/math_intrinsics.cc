@@ -26,7 +26,7 @@ Value checked(double result, Numbers in) {
   const auto is_nan = [](const Value& number) { return std::isnan(to_double(number)); };
   if ((std::isnan(result) && std::ranges::none_of(in, is_nan)) ||
       (std::isinf(result) && std::ranges::all_of(in, is_finite))) {
-    reject("math domain or range error, for {}", to_double(in[0]));
+    refuse("math domain or range error, for {}", to_double(in[0]));
   }
   return result;
 }

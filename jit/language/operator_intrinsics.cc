@@ -36,8 +36,8 @@ Value symbol(const Invocation& call) {
   }
   if (name == "mul" && is_sequence(a)) return repeat(call.backend, a, b);
   if (name == "mul" && is_sequence(b)) return repeat(call.backend, b, a);
-  if (call.size() == 1) reject("{} cannot take {}", name, type_name(a));
-  reject("{} cannot take {} and {}", name, type_name(a), type_name(b));
+  if (call.size() == 1) refuse("{} cannot take {}", name, type_name(a));
+  refuse("{} cannot take {} and {}", name, type_name(a), type_name(b));
 }
 
 // x += y. The instruction's text names the operator's in-place form, and its message, if there is
@@ -49,7 +49,7 @@ Value update(const Invocation& call) {
       return call_operator(call.backend, *in_place, Usage::kMethod, call.arguments);
     }
   }
-  if (!it.message.empty()) reject("{}", it.message);
+  if (!it.message.empty()) refuse("{}", it.message);
   if (kind_of(call[0]) != Kind::kList) return symbol(call);
   if (it.text == "add_") return extend_list(call);
   refuse_shared(call);
@@ -72,7 +72,7 @@ Value identity(const Invocation& call) {
   }
   if (kind_of(a) != kind_of(b)) return false;
   if (kind_of(a) == Kind::kBool || a.kind() == Kind::kString) return are_equal(call.backend, a, b);
-  reject("`is` cannot compare one {} with another. Use ==.", type_name(a));
+  refuse("`is` cannot compare one {} with another. Use ==.", type_name(a));
 }
 
 Value attribute(const Invocation& call) {
@@ -88,7 +88,7 @@ Value attribute(const Invocation& call) {
   if (owner.kind() == Kind::kDict) {  // As from finfo().
     if (const Value* item = find_entry(owner.as_dict(), name)) return *item;
   }
-  reject("a {} has no attribute '{}' in scripts", type_name(owner), name);
+  refuse("a {} has no attribute '{}' in scripts", type_name(owner), name);
 }
 
 using enum Intrinsic::Sharing;

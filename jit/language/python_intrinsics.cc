@@ -31,7 +31,7 @@ Value to_float(const Invocation& call) {
   if (text.starts_with('+')) text.remove_prefix(1);
   double number = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size()) reject("'{}' is no float", text);
+  if (error != std::errc() || end != text.data() + text.size()) refuse("'{}' is no float", text);
   return number;
 }
 
@@ -42,11 +42,11 @@ Value to_text(const Invocation& call) {
   for (const CallArgument& argument : call.arguments) {
     const Value& part = *argument.value;
     if (part.kind() != Kind::kString && kind_of(part) != Kind::kInt) {
-      reject("scripts make text of strings and ints, but got {}", type_name(part));
+      refuse("scripts make text of strings and ints, but got {}", type_name(part));
     }
     text += part.kind() == Kind::kString ? part.as_string()
                                          : std::to_string(known_int(call.backend, part));
-    if (text.size() > kMaxTextBytes) reject("a string may hold {} bytes", kMaxTextBytes);
+    if (text.size() > kMaxTextBytes) refuse("a string may hold {} bytes", kMaxTextBytes);
   }
   return text;
 }
@@ -72,7 +72,7 @@ Value extreme(const Invocation& call) {
   List all;
   for (const CallArgument& argument : call.arguments) all.push_back(*argument.value);
   if (call.size() == 1) all = elements_of(call.backend, call[0]);
-  if (all.empty()) reject("{}() needs at least one value", kIsMax ? "max" : "min");
+  if (all.empty()) refuse("{}() needs at least one value", kIsMax ? "max" : "min");
   Value best = all[0];
   for (size_t i = 1; i < all.size(); ++i) best = further<kIsMax>(call.backend, best, all[i]);
   return best;
@@ -113,14 +113,14 @@ Value finfo(const Invocation& call) {
   if (dtype == DType::kBFloat16) return real_limits(7, 127);
   if (dtype == DType::kFloat32) return real_limits(23, 127);
   if (dtype == DType::kFloat64) return real_limits(52, 1023);
-  reject("finfo() takes a floating-point dtype, but got {}. Use iinfo().", call[0].as_string());
+  refuse("finfo() takes a floating-point dtype, but got {}. Use iinfo().", call[0].as_string());
 }
 
 Value iinfo(const Invocation& call) {
   const std::optional<DType> dtype = parse_dtype(call[0].as_string());
   if (dtype == DType::kInt32) return Dict{{"min", INT32_MIN}, {"max", INT32_MAX}};
   if (dtype == DType::kInt64) return Dict{{"min", INT64_MIN}, {"max", INT64_MAX}};
-  reject("iinfo() takes int32 or int64, but got {}", call[0].as_string());
+  refuse("iinfo() takes int32 or int64, but got {}", call[0].as_string());
 }
 
 using enum Intrinsic::Sharing;

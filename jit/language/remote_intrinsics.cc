@@ -11,7 +11,7 @@ constexpr double kLongestSeconds = 1e9;
 
 Host& host_of(const Invocation& call) {
   call.backend.need_data();
-  if (call.host == nullptr) reject("this script runs where it can call no builtin and no worker");
+  if (call.host == nullptr) refuse("this script runs where it can call no builtin and no worker");
   return *call.host;
 }
 
@@ -23,7 +23,7 @@ std::optional<Duration> timeout_of(const Value& given) {
   if (seconds == -1) return std::nullopt;
   if (seconds >= kLongestSeconds) return Duration::zero();
   if (seconds >= 0) return std::chrono::ceil<Duration>(std::chrono::duration<double>(seconds));
-  reject("a time-out is in seconds, or 0 for none, but got {}", seconds);
+  refuse("a time-out is in seconds, or 0 for none, but got {}", seconds);
 }
 
 Value call_builtin(const Invocation& call) {

@@ -39,7 +39,7 @@ Range range_of(const Invocation& call) {
   const int64_t length = length_of(call[0]);
   const int64_t step =
       call[3].is_none() ? 1 : std::clamp(known_int(call.backend, call[3]), -length - 1, length + 1);
-  if (step == 0) reject("the step of a slice must not be zero");
+  if (step == 0) refuse("the step of a slice must not be zero");
   const int64_t lowest = step > 0 ? 0 : -1;
   const auto bound = [&](const Value& given, bool is_lower) {
     if (given.is_none()) return is_lower ? lowest : lowest + length;
@@ -51,8 +51,8 @@ Range range_of(const Invocation& call) {
   return {start, step, std::max<int64_t>(0, (stop - start + step + (step > 0 ? -1 : 1)) / step)};
 }
 
-[[noreturn]] void reject_subscript(const Invocation& call) {
-  reject("a {} cannot be indexed like this", type_name(call[0]));
+[[noreturn]] void refuse_subscript(const Invocation& call) {
+  refuse("a {} cannot be indexed like this", type_name(call[0]));
 }
 
 Value read(const Invocation& call) {
@@ -61,9 +61,9 @@ Value read(const Invocation& call) {
   if (is_tensor(whole)) return read_subscript(call.backend, whole.as_tensor(), subscripts_of(call));
   if (whole.kind() == Value::Kind::kDict && letters == "v") {
     if (const Value* item = find_entry(whole.as_dict(), call[1])) return *item;
-    reject("the dict has no key '{}'", call[1].as_string());
+    refuse("the dict has no key '{}'", call[1].as_string());
   }
-  if (!is_sequence(whole) || (letters != "v" && letters != "s")) reject_subscript(call);
+  if (!is_sequence(whole) || (letters != "v" && letters != "s")) refuse_subscript(call);
   if (letters == "v") return element_of(call.backend, whole, known_int(call.backend, call[1]));
   const Range range = range_of(call);
   const List& all = items_of(whole);
@@ -75,7 +75,7 @@ Value read(const Invocation& call) {
 Value write_slice(const Invocation& call, const List& given) {
   const Range range = range_of(call);
   if (range.step != 1 && range.count != std::ssize(given)) {
-    reject("cannot assign {} values to a slice of {}", given.size(), range.count);
+    refuse("cannot assign {} values to a slice of {}", given.size(), range.count);
   }
   return changed_list(call, [&](List& items) {
     check_length(static_cast<double>(items.size() + given.size() - range.count));
@@ -111,8 +111,8 @@ Value write(const Invocation& call) {
     set_entry(dict, call[1], given);
     return dict;
   }
-  if (whole.kind() == Value::Kind::kTuple) reject("a tuple cannot be changed. Use a list.");
-  if (!is_sequence(whole) || (letters != "v" && letters != "s")) reject_subscript(call);
+  if (whole.kind() == Value::Kind::kTuple) refuse("a tuple cannot be changed. Use a list.");
+  if (!is_sequence(whole) || (letters != "v" && letters != "s")) refuse_subscript(call);
   if (letters == "s") return write_slice(call, elements_of(call.backend, given));
   const int64_t index = known_int(call.backend, call[1]);
   element_of(call.backend, whole, index);  // For its check of the range.

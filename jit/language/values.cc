@@ -18,7 +18,7 @@ constexpr size_t kMaxNestedItems = size_t{1} << 24;
 
 void walk(const Value& value, int depth, size_t& visited) {
   if (depth > kMaxDepth || ++visited > kMaxNestedItems) {
-    reject("tuples, lists and dicts may nest {} deep and hold {} items. Use a tensor.", kMaxDepth,
+    refuse("tuples, lists and dicts may nest {} deep and hold {} items. Use a tensor.", kMaxDepth,
            kMaxNestedItems);
   }
   if (value.kind() == Kind::kList || value.kind() == Kind::kTuple) {
@@ -38,7 +38,7 @@ bool have_equal_entries(Backend& backend, const Dict& a, const Dict& b) {
 }  // namespace
 
 Value FutureObject::portable() const {
-  reject("a future cannot leave its script. Pass on what its wait() returns.");
+  refuse("a future cannot leave its script. Pass on what its wait() returns.");
 }
 
 Kind kind_of(const Value& value) {
@@ -63,7 +63,7 @@ bool is_sequence(const Value& value) {
 
 const List& items_of(const Value& sequence) {
   if (const LongList* list = LongList::of(sequence)) return list->items;
-  if (!is_sequence(sequence)) reject("expected a tuple or a list, but got {}", type_name(sequence));
+  if (!is_sequence(sequence)) refuse("expected a tuple or a list, but got {}", type_name(sequence));
   return sequence.items();
 }
 
@@ -75,14 +75,14 @@ int64_t length_of(const Value& value) {
   if (is_sequence(value)) return std::ssize(items_of(value));
   if (value.kind() == Kind::kDict) return std::ssize(value.as_dict());
   if (is_tensor(value) && value.as_tensor().rank() > 0) return value.as_tensor().sizes()[0];
-  reject("expected a tuple, a list, a dict or a tensor with dimensions, but got {}",
+  refuse("expected a tuple, a list, a dict or a tensor with dimensions, but got {}",
          is_tensor(value) ? "a tensor with none" : type_name(value));
 }
 
 Value element_of(Backend& backend, const Value& value, int64_t index) {
   const int64_t length = length_of(value);
   if (index < -length || index >= length) {
-    reject("index {} is out of range for a {} of length {}", index, type_name(value), length);
+    refuse("index {} is out of range for a {} of length {}", index, type_name(value), length);
   }
   if (index < 0) index += length;
   if (value.kind() == Kind::kDict) return value.as_dict()[index].first;
@@ -101,7 +101,7 @@ List elements_of(Backend& backend, const Value& value) {
 
 const Value* find_entry(const Dict& dict, const Value& key) {
   if (key.kind() != Kind::kString) {
-    reject("in scripts the keys of a dict are strings, but got {}", type_name(key));
+    refuse("in scripts the keys of a dict are strings, but got {}", type_name(key));
   }
   for (const auto& [name, item] : dict) {
     if (name.kind() == Kind::kString && name.as_string() == key.as_string()) return &item;
@@ -127,7 +127,7 @@ bool are_equal(Backend& backend, const Value& a, const Value& b) {
   if (a.is_none() || b.is_none()) return a.is_none() && b.is_none();
   for (const Value* each : {&a, &b}) {
     if (kind_of(*each) == Kind::kBytes || kind_of(*each) > Kind::kDict) {
-      reject("scripts cannot compare a {}", type_name(*each));
+      refuse("scripts cannot compare a {}", type_name(*each));
     }
   }
   if (kind_of(a) != kind_of(b)) return false;
@@ -142,14 +142,14 @@ int64_t known_int(Backend& backend, const Value& value) {
   if (value.kind() == Kind::kInt) return value.as_int();
   const Value number = is_tensor(value) ? number_of(backend, value) : value;
   if (kind_of(number) != Kind::kInt && kind_of(number) != Kind::kBool) {
-    reject("expected an int, but got {}", type_name(number));
+    refuse("expected an int, but got {}", type_name(number));
   }
   return to_int(backend.known(number));
 }
 
 Value number_of(Backend& backend, const Value& value) {
   if (is_tensor(value)) return item_of(backend, value.as_tensor());
-  if (!is_number(value)) reject("expected a number, but got {}", type_name(value));
+  if (!is_number(value)) refuse("expected a number, but got {}", type_name(value));
   return value;
 }
 
@@ -161,7 +161,7 @@ int64_t to_int(const Value& number) {
   if (number.kind() == Kind::kBool) return static_cast<int64_t>(number.as_bool());
   if (number.kind() == Kind::kInt) return number.as_int();
   const double real = number.as_float();
-  if (std::isnan(real) || real < -0x1p63 || real >= 0x1p63) reject("{} does not fit an int", real);
+  if (std::isnan(real) || real < -0x1p63 || real >= 0x1p63) refuse("{} does not fit an int", real);
   return static_cast<int64_t>(real);
 }
 

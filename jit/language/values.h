@@ -1,18 +1,12 @@
 #pragma once
 
-#include <fmt/core.h>
-
 #include "farcall/core/future.h"
 #include "farcall/jit/ops/backend.h"
+#include "farcall/jit/ops/refusal.h"
 
 // What values mean to a script, by Python's rules. A number may be traced. All of it throws
 // kInvalidArgument for a value of the wrong kind.
 namespace farcall::detail::jit {
-
-template <class... Args>
-[[noreturn]] void reject(fmt::format_string<Args...> format, Args&&... args) {
-  throw Error(ErrorKind::kInvalidArgument, fmt::format(format, std::forward<Args>(args)...));
-}
 
 // What a variable holds before it is assigned. No Python string equals it, since it is not UTF-8.
 inline constexpr std::string_view kUnassigned = "\xff";

@@ -6,7 +6,7 @@
 
 namespace farcall::detail::jit {
 
-// Throws kInvalidArgument. Whoever called the operator puts its name in front.
+// Throws kInvalidArgument. Whoever called an operator puts its name in front.
 template <class... Values>
 [[noreturn]] void refuse(fmt::format_string<Values...> reason, Values&&... values) {
   throw Error(ErrorKind::kInvalidArgument, fmt::format(reason, std::forward<Values>(values)...));

@@ -8,6 +8,7 @@
 #include "farcall/core/error.h"
 #include "farcall/jit/files/user_files.h"
 #include "farcall/jit/fusion/passes.h"
+#include "farcall/jit/ops/refusal.h"
 #include "farcall/jit/replay/trace_text.h"
 #include "farcall/jit/stages/stage_requests.h"
 #include "farcall/jit/stages/trial.h"
@@ -16,10 +17,6 @@ namespace farcall {
 namespace {
 
 using namespace detail::jit;
-
-[[noreturn]] void reject(const std::string& reason) {
-  throw Error(ErrorKind::kInvalidArgument, reason);
-}
 
 // Each is taken once, so that what is left over is unknown.
 class Overrides {
@@ -39,8 +36,7 @@ class Overrides {
     const char* end = digits->data() + digits->size();
     const std::from_chars_result read = std::from_chars(digits->data(), end, value);
     if (read.ec == std::errc() && read.ptr == end && value >= lowest) return value;
-    reject(fmt::format("the option {} takes a whole number from {} up, but got '{}'", name, lowest,
-                       *digits));
+    refuse("the option {} takes a whole number from {} up, but got '{}'", name, lowest, *digits);
   }
 
   std::optional<bool> truth(const std::string& name) {
@@ -48,12 +44,12 @@ class Overrides {
     if (!word) return std::nullopt;
     if (word == "true" || word == "True") return true;
     if (word == "false" || word == "False") return false;
-    reject(fmt::format("the option {} takes true or false, but got '{}'", name, *word));
+    refuse("the option {} takes true or false, but got '{}'", name, *word);
   }
 
   void require_all_taken() const {
     if (!left_.empty())
-      reject(fmt::format("there is no option '{}'. There are: {}.", left_.begin()->first, known_));
+      refuse("there is no option '{}'. There are: {}.", left_.begin()->first, known_);
   }
 
  private:
@@ -136,9 +132,8 @@ std::vector<Replay::Run> run(const CompileRecord& record, const Fusion& fusion,
   const Target here = platform.target(record.device);
   for (const std::string& feature : record.target.features) {
     if (std::ranges::count(here.features, feature) == 0) {
-      reject(fmt::format(
-          "this machine lacks {}, so it cannot run the kernels. Override the option features.",
-          feature));
+      refuse("this machine lacks {}, so it cannot run the kernels. Override the option features.",
+             feature);
     }
   }
   const auto module = platform.load(code, stage.job.routines, record.device);
@@ -160,7 +155,7 @@ std::vector<Replay::Run> run(const CompileRecord& record, const Fusion& fusion,
 Replay replay_text(std::string_view text, const ReplayOptions& options) {
   auto [record, saved_stage, version] = read_replay_file(text);
   if (options.stage < 0 || options.stage > 2)
-    reject(fmt::format("the stage must be 1 or 2, but is {}", options.stage));
+    refuse("the stage must be 1 or 2, but is {}", options.stage);
   Replay result{record.function, options.stage != 0 ? options.stage : saved_stage, version};
   Overrides overrides(options.overrides);
   override_machine(record, overrides);
@@ -185,7 +180,7 @@ Replay replay_text(std::string_view text, const ReplayOptions& options) {
 Replay replay(const std::string& path, const ReplayOptions& options) {
   try {
     const std::optional<std::string> text = read_file(path);
-    if (!text) reject("there is no such file");
+    if (!text) refuse("there is no such file");
     return replay_text(*text, options);
   } catch (const Error& error) {
     throw Error(error.kind(), fmt::format("replaying '{}': {}", path, error.what()), error.cause());
