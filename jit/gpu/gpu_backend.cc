@@ -1,14 +1,12 @@
 #include "farcall/jit/gpu/gpu_backend.h"
 
-#include <fmt/core.h>
-
 #include "farcall/core/device_backend.h"
-#include "farcall/core/error.h"
 #include "farcall/core/layout.h"
 #include "farcall/core/storage.h"
 #include "farcall/jit/gpu/generic_kernel.h"
 #include "farcall/jit/gpu/loop_nest.h"
 #include "farcall/jit/gpu/transfer.h"
+#include "farcall/jit/ops/refusal.h"
 
 namespace farcall::detail::jit {
 namespace gpu {
@@ -76,8 +74,7 @@ class GpuBackend final : public Backend {
   }
 
   void map(const Tensor& out, const Formula& formula, std::span<const Operand> operands) override {
-    if (Elementwise(out, operands).map(formula)) return;
-    throw Error(ErrorKind::kInvalidArgument, "divided an integer by zero");
+    if (!Elementwise(out, operands).map(formula)) refuse_division_by_zero();
   }
 
   void copy(const Tensor& out, const Value& source) override { gpu::copy(out, source); }
@@ -102,9 +99,7 @@ class GpuBackend final : public Backend {
     const StepId checked = kernel.check(kernel.load(index, nest.strides[1]), source.sizes()[dim]);
     kernel.store(out, nest.strides[0],
                  kernel.load(source, nest.strides[2], checked, source.strides()[dim]));
-    if (kernel.run()) return;
-    throw Error(ErrorKind::kInvalidArgument,
-                fmt::format("an index is out of range for a size of {}", source.sizes()[dim]));
+    if (!kernel.run()) refuse_index_for(source.sizes()[dim]);
   }
 
   void matmul(const Tensor& out, const Tensor& left, const Tensor& right) override {

@@ -214,7 +214,7 @@ Tensor Compute::gather(const Tensor& source, size_t dim, const Tensor& index) co
   }
   Tensor out = empty(index.sizes(), source.dtype(), source.device());
   if (out.numel() == 0) return out;
-  if (source.sizes()[dim] == 0) refuse("an index is out of range for a size of 0");
+  if (source.sizes()[dim] == 0) refuse_index_for(0);
   backend_.gather(out, source, dim, index);
   return out;
 }

@@ -48,7 +48,7 @@ Value evaluate(const Elementwise& form, const Formula& formula, Numbers numbers)
   alignas(double) char slots[kMaxOperands + 1][sizeof(double)];
   void* data[] = {slots[0], slots[1], slots[2], slots[3]};
   for (size_t i = 0; i < numbers.size(); ++i) store_number(data[i], formula.dtype, numbers[i]);
-  if (formula.function(1, data) != 0) refuse("divided an integer by zero");
+  if (formula.function(1, data) != 0) refuse_division_by_zero();
   Value result = load_number(data[numbers.size()], formula.result_dtype());
   if (form.rule != TypeRule::kRounding || result.kind() != Value::Kind::kFloat) return result;
   const double whole = result.as_float();

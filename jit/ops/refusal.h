@@ -12,6 +12,12 @@ template <class... Values>
   throw Error(ErrorKind::kInvalidArgument, fmt::format(reason, std::forward<Values>(values)...));
 }
 
+// The two faults, which read the same on every device.
+[[noreturn]] inline void refuse_division_by_zero() { refuse("divided an integer by zero"); }
+[[noreturn]] inline void refuse_index_for(int64_t size) {
+  refuse("an index is out of range for a size of {}", size);
+}
+
 auto naming_errors(std::string_view name, auto run) {
   try {
     return run();

@@ -1,13 +1,11 @@
-#include <fmt/core.h>
-
 #include <atomic>
 #include <cstring>
 
-#include "farcall/core/error.h"
 #include "farcall/jit/ops/convert.h"
 #include "farcall/jit/ops/cpu/nest.h"
 #include "farcall/jit/ops/cpu/primitives.h"
 #include "farcall/jit/ops/parallel.h"
+#include "farcall/jit/ops/refusal.h"
 
 namespace farcall::detail::jit::cpu {
 namespace {
@@ -89,9 +87,7 @@ class Gather {
 }  // namespace
 
 void gather(const Tensor& out, const Tensor& source, size_t dim, const Tensor& index) {
-  if (Gather(out, source, dim, index).run()) return;
-  throw Error(ErrorKind::kInvalidArgument,
-              fmt::format("an index is out of range for a size of {}", source.sizes()[dim]));
+  if (!Gather(out, source, dim, index).run()) refuse_index_for(source.sizes()[dim]);
 }
 
 }  // namespace farcall::detail::jit::cpu

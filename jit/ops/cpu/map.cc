@@ -3,11 +3,11 @@
 
 #include <atomic>
 
-#include "farcall/core/error.h"
 #include "farcall/jit/ops/convert.h"
 #include "farcall/jit/ops/cpu/nest.h"
 #include "farcall/jit/ops/cpu/primitives.h"
 #include "farcall/jit/ops/parallel.h"
+#include "farcall/jit/ops/refusal.h"
 
 namespace farcall::detail::jit::cpu {
 namespace {
@@ -160,9 +160,7 @@ struct Copy {
 }  // namespace
 
 void map(const Tensor& out, const Formula& formula, std::span<const Operand> operands) {
-  if (!Map(out, formula, operands).run()) {
-    throw Error(ErrorKind::kInvalidArgument, "divided an integer by zero");
-  }
+  if (!Map(out, formula, operands).run()) refuse_division_by_zero();
 }
 
 void copy(const Tensor& out, const Value& source) {
