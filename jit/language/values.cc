@@ -153,10 +153,6 @@ Value number_of(Backend& backend, const Value& value) {
   return value;
 }
 
-double to_double(const Value& number) {
-  return number.kind() == Kind::kBool ? static_cast<double>(number.as_bool()) : number.as_float();
-}
-
 int64_t to_int(const Value& number) {
   if (number.kind() == Kind::kBool) return static_cast<int64_t>(number.as_bool());
   if (number.kind() == Kind::kInt) return number.as_int();

@@ -2,6 +2,7 @@
 
 #include "farcall/core/future.h"
 #include "farcall/jit/ops/backend.h"
+#include "farcall/jit/ops/convert.h"
 #include "farcall/jit/ops/refusal.h"
 
 // What values mean to a script, by Python's rules. A number may be traced. All of it throws
@@ -73,8 +74,7 @@ int64_t known_int(Backend& backend, const Value& value);
 // A number as it is, or the one element of a tensor.
 Value number_of(Backend& backend, const Value& value);
 
-// Of plain numbers, bools included.
-double to_double(const Value& number);
+// Of a plain number, which may be a bool.
 int64_t to_int(const Value& number);
 
 // `a + b` and its like, for the operator of that name.

@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "farcall/core/device_backend.h"
+#include "farcall/jit/ops/convert.h"
 #include "farcall/jit/ops/elementwise.h"
 #include "farcall/jit/ops/refusal.h"
 #include "farcall/jit/ops/type.h"
@@ -82,10 +83,7 @@ int64_t Call::integer(std::string_view name) const {
   return backend().known(value).as_int();
 }
 
-double Call::real(std::string_view name) const {
-  const Value value = backend().known(number(name));
-  return value.kind() == Value::Kind::kBool ? value.as_bool() : value.as_float();
-}
+double Call::real(std::string_view name) const { return to_double(backend().known(number(name))); }
 
 Dims Call::integers(std::string_view name) const {
   const Value& value = (*this)[name];

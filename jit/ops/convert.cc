@@ -60,4 +60,8 @@ Value load_number(const void* from, DType dtype) {
   return dtype == DType::kBool ? Value(integer != 0) : Value(integer);
 }
 
+double to_double(const Value& number) {
+  return number.kind() == Value::Kind::kBool ? number.as_bool() : number.as_float();
+}
+
 }  // namespace farcall::detail::jit

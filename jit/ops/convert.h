@@ -18,4 +18,7 @@ void convert_and_spread(void* to, DType to_dtype, int64_t step_bytes, const void
 void store_number(void* to, DType dtype, const Value& number);
 Value load_number(const void* from, DType dtype);
 
+// Of a bool, an int or a float.
+double to_double(const Value& number);
+
 }  // namespace farcall::detail::jit

@@ -12,11 +12,7 @@ namespace {
 
 using Numbers = std::span<const Value>;
 
-double real_of(const Value& number) {
-  return number.kind() == Value::Kind::kBool ? number.as_bool() : number.as_float();
-}
-
-Value is_negative(Numbers numbers) { return real_of(numbers[0]) < 0; }
+Value is_negative(Numbers numbers) { return to_double(numbers[0]) < 0; }
 
 // Bools count as ints, except under & | ^, and 2 ** -1 is a float.
 DType number_dtype(Backend& backend, const Elementwise& form, Numbers numbers) {
@@ -36,11 +32,11 @@ DType number_dtype(Backend& backend, const Elementwise& form, Numbers numbers) {
 // Where tensors give infinity, NaN or 0.
 void require_defined(std::string_view name, Numbers numbers) {
   const bool divides = name == "div" || name == "floor_divide" || name == "remainder";
-  if ((divides && real_of(numbers[1]) == 0) ||
-      (name == "_pow" && real_of(numbers[0]) == 0 && real_of(numbers[1]) < 0)) {
+  if ((divides && to_double(numbers[1]) == 0) ||
+      (name == "_pow" && to_double(numbers[0]) == 0 && to_double(numbers[1]) < 0)) {
     refuse("divided a number by zero");
   }
-  if (name.ends_with("_shift") && real_of(numbers[1]) < 0) refuse("the shift count is negative");
+  if (name.ends_with("_shift") && to_double(numbers[1]) < 0) refuse("the shift count is negative");
 }
 
 Value evaluate(const Elementwise& form, const Formula& formula, Numbers numbers) {
