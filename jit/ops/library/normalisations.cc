@@ -18,11 +18,8 @@ Value by_blocks(const Compute& compute, const Tensor& input, Axes axes, DType dt
 template <bool kLog>
 Value softmax(const Call& call) {
   const Compute& compute = call.compute();
-  const Tensor& given = call.tensor("input");
-  const DType dtype = call.dtype("dtype", given.dtype());
-  if (!is_real(dtype))
-    refuse("it is not defined for {}. Convert the tensor with float().", to_string(dtype));
-  const Tensor input = working_dtype(given.dtype()) == dtype ? given : compute.cast(given, dtype);
+  const DType dtype = real_result(call);
+  const Tensor input = input_for(call, dtype);
   const Axes axes = Axes().set(call.dim("dim", input.rank()));
   return by_blocks(compute, input, axes, dtype, [&](const Tensor& out, const Tensor& x) {
     const Tensor highest = max_of(compute, x, axes);

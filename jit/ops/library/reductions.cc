@@ -44,20 +44,6 @@ struct Reducing {
   const bool keeps;
 };
 
-// The input as `dtype`, unless a reduction can widen it by itself.
-Tensor input_for(const Call& call, DType dtype) {
-  const Tensor& input = call.tensor("input");
-  const bool widens = working_dtype(input.dtype()) == dtype;
-  return widens ? input : call.compute().cast(input, dtype);
-}
-
-DType real_result(const Call& call) {
-  const DType dtype = call.dtype("dtype", call.tensor("input").dtype());
-  if (!is_real(dtype))
-    refuse("it is not defined for {}. Convert the tensor with float().", to_string(dtype));
-  return dtype;
-}
-
 Value sum(const Call& call) {
   const DType own = call.tensor("input").dtype();
   const DType dtype = call.dtype("dtype", is_real(own) ? own : DType::kInt64);

@@ -1,11 +1,28 @@
 #pragma once
 
-#include "farcall/jit/ops/compute.h"
+#include "farcall/jit/ops/call.h"
+#include "farcall/jit/ops/refusal.h"
 #include "farcall/jit/ops/type.h"
 
-// Steps that several operators share, over reals. The results are of the working type, and keep the
-// axes with sizes of 1.
+// Steps that reductions, normalisations and losses share.
 namespace farcall::detail::jit {
+
+// The dtype that is asked for, or else the input's. Throws unless it is real.
+inline DType real_result(const Call& call) {
+  const DType dtype = call.dtype("dtype", call.tensor("input").dtype());
+  if (!is_real(dtype))
+    refuse("it is not defined for {}. Convert the tensor with float().", to_string(dtype));
+  return dtype;
+}
+
+// The input as `dtype`, unless a reduction can widen it by itself.
+inline Tensor input_for(const Call& call, DType dtype) {
+  const Tensor& input = call.tensor("input");
+  const bool widens = working_dtype(input.dtype()) == dtype;
+  return widens ? input : call.compute().cast(input, dtype);
+}
+
+// The rest take reals. Their results are of the working type, and keep the axes with sizes of 1.
 
 inline Tensor sum_of(const Compute& compute, const Tensor& x, Axes axes) {
   return compute.reduce(Reduction::kSum, x, axes, working_dtype(x.dtype()));
