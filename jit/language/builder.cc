@@ -29,7 +29,7 @@ void count_items(const Value& value, size_t& count) {
 }  // namespace
 
 void Builder::fail(SourcePlace place, std::string_view message) const {
-  throw source_error(*program_.sources[place.source], place.offset, message);
+  throw program_.error_at(place, message);
 }
 
 Input Builder::constant(Value value) {

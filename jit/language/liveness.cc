@@ -4,7 +4,6 @@
 #include <queue>
 
 #include "farcall/jit/language/flow.h"
-#include "farcall/jit/language/source_error.h"
 
 namespace farcall::detail::jit {
 namespace {
@@ -73,9 +72,10 @@ void find_live_registers(const Program& program, std::vector<BasicBlock>& blocks
       if (!blocks[b].live.empty() && blocks[b].live.back() == r) continue;
       if (++live_values > kMaxLiveValues) {
         const SourcePlace place = program.code[blocks[b].begin].place;
-        throw source_error(*program.sources[place.source], place.offset,
-                           "too many variables are in use across too many branches. Keep them in "
-                           "a list, or split the script up.");
+        throw program.error_at(
+            place,
+            "too many variables are in use across too many branches. Keep them in "
+            "a list, or split the script up.");
       }
       blocks[b].live.push_back(r);
       for (const size_t before : predecessors[b]) {

@@ -58,7 +58,7 @@ class Step {
   }
 
   Error at_its_line(const Error& error) const {
-    Error shown = source_error(*program_.sources[it_.place.source], it_.place.offset, error.what());
+    Error shown = program_.error_at(it_.place, error.what());
     const bool is_foreign =
         it_.intrinsic != nullptr && it_.intrinsic->has(Intrinsic::kLeavesScript);
     if (error.kind() == ErrorKind::kInvalidArgument && !is_foreign) return shown;

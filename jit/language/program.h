@@ -90,6 +90,10 @@ struct Program {
   std::vector<Target> targets;
   bool makes_futures = false;
   bool fetches = false;  // The value of an RRef.
+
+  Error error_at(SourcePlace place, std::string_view message) const {
+    return source_error(*sources[place.source], place.offset, message);
+  }
 };
 
 // All that it computes but for its targets, and no place or variable's name. Ready for

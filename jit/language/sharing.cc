@@ -5,7 +5,6 @@
 
 #include "farcall/jit/language/flow.h"
 #include "farcall/jit/language/intrinsic.h"
-#include "farcall/jit/language/source_error.h"
 
 namespace farcall::detail::jit {
 namespace {
@@ -109,9 +108,9 @@ class Analysis {
   void count_work(const Instruction& it, size_t links) {
     links_handled_ += links;
     if (links_handled_ <= kMaxLinksHandled) return;
-    throw source_error(*program_.sources[it.place.source], it.place.offset,
-                       "too many lists that are changed have other names, across too many "
-                       "branches. Split the script up.");
+    throw program_.error_at(it.place,
+                            "too many lists that are changed have other names, across too many "
+                            "branches. Split the script up.");
   }
 
   void add_sources_of_moves() {
