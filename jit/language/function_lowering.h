@@ -69,6 +69,11 @@ class FunctionLowering {
   struct Arguments {
     std::vector<Input> inputs;
     std::vector<std::string> keywords;  // None, or one for each input.
+
+    void prepend(Input input) {
+      inputs.insert(inputs.begin(), input);
+      if (!keywords.empty()) keywords.emplace(keywords.begin());
+    }
   };
 
   // Bounds the recursion and its work, which go on through inlined calls.

@@ -12,8 +12,6 @@ using Kind = Expression::Kind;
 
 constexpr size_t kHintLetters = 3;
 
-bool is_starred(const Expression& expression) { return expression.kind == Kind::kStarred; }
-
 }  // namespace
 
 Input FunctionLowering::call(const Expression& expression) {
@@ -94,8 +92,7 @@ Input FunctionLowering::call_method(const Expression& method, Expressions given)
   const bool changes = intrinsic != nullptr && intrinsic->has(Intrinsic::kChanges);
   const Input receiver = changes ? changeable(owner) : value_of(owner);
   Arguments arguments = arguments_of(given);
-  arguments.inputs.insert(arguments.inputs.begin(), receiver);
-  if (!arguments.keywords.empty()) arguments.keywords.emplace(arguments.keywords.begin());
+  arguments.prepend(receiver);
   if (intrinsic != nullptr) return apply(offset, intrinsic->name, std::move(arguments));
   return call_operator(offset, *op, true, std::move(arguments));
 }

@@ -230,9 +230,8 @@ Instruction FunctionLowering::subscript(const Expression& index, Input whole) {
 FunctionLowering::Arguments FunctionLowering::arguments_of(Expressions expressions) {
   Arguments arguments;
   for (const Expression& each : expressions) {
-    const bool is_starred = each.kind == Kind::kStarred;
-    arguments.inputs.push_back(value_of(is_starred ? each.parts[0] : each));
-    arguments.keywords.emplace_back(is_starred ? kStar : each.keyword);
+    arguments.inputs.push_back(value_of(is_starred(each) ? each.parts[0] : each));
+    arguments.keywords.emplace_back(is_starred(each) ? kStar : each.keyword);
   }
   if (std::ranges::all_of(arguments.keywords, &std::string::empty)) arguments.keywords.clear();
   return arguments;

@@ -36,10 +36,9 @@ Input FunctionLowering::call_builtin(Offset offset, Input name, Expressions give
     fail(given.back().offset, "builtins take no keyword arguments. Pass them by position.");
   }
   Arguments arguments = arguments_of(given);
+  arguments.prepend(name);
   Instruction step = instruction(offset, "call_builtin", std::move(arguments.inputs));
-  step.inputs.insert(step.inputs.begin(), name);
   step.keywords = std::move(arguments.keywords);
-  if (!step.keywords.empty()) step.keywords.emplace(step.keywords.begin());
   return wait(offset, start(std::move(step)));
 }
 

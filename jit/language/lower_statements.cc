@@ -13,8 +13,6 @@ constexpr std::string_view kNoAttributes =
     "scripts cannot assign to an attribute. Return the value, or change a tensor in place, as with "
     "self.x.copy_(value).";
 
-bool is_starred(const Expression& expression) { return expression.kind == Kind::kStarred; }
-
 bool is_display(const Expression& expression) {
   return expression.kind == Kind::kTuple || expression.kind == Kind::kList;
 }

@@ -43,6 +43,10 @@ struct Expression {
   int height = 1;            // Bounded, so that a tree can be walked by recursion.
 };
 
+inline bool is_starred(const Expression& expression) {
+  return expression.kind == Expression::Kind::kStarred;
+}
+
 struct StatementSyntax {
   enum class Kind : uint8_t {
     kAssign,  // targets[0] = targets[1] = ... = value. With no target, a bare expression.
