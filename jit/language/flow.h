@@ -18,6 +18,12 @@ struct BasicBlock {
   std::vector<Register> live;  // At its beginning.
 };
 
+// What is live at the beginning of block `b`, which may be kNone.
+inline const std::vector<Register>& live_at(const std::vector<BasicBlock>& blocks, size_t b) {
+  static const std::vector<Register> nothing;
+  return b == BasicBlock::kNone ? nothing : blocks[b].live;
+}
+
 // Fills in the instructions' dead registers.
 std::vector<BasicBlock> find_liveness(Program& program);
 
