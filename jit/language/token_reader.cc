@@ -30,14 +30,14 @@ std::string_view advice_on(std::string_view token) {
   return {};
 }
 
-}  // namespace
-
 bool is_keyword(std::string_view word) {
   constexpr std::string_view kKeywords =
       " False None True and assert break continue elif else for if in is not or pass raise return "
       "while ";
   return lists(kKeywords, word) || !advice_on(word).empty();
 }
+
+}  // namespace
 
 void TokenReader::expect(std::string_view text) {
   if (!accept(text)) fail_expecting(fmt::format("'{}'", text));

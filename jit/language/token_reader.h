@@ -46,6 +46,4 @@ class TokenReader {
   size_t next_ = 0;
 };
 
-bool is_keyword(std::string_view word);
-
 }  // namespace farcall::detail::jit
