@@ -50,8 +50,7 @@ class FutureState : public std::enable_shared_from_this<FutureState> {
 
   bool done() const { return status_.load() == kComplete; }
 
-  // The outcome of a complete future, with no wait for its events: to look at, never to use.
-  const Value& peek_value() const { return value_; }
+  // Of a complete future. Looking does not count as reading its error.
   const std::optional<Error>& peek_error() const { return error_; }
   const ValueEvents& events() const { return events_; }
 

@@ -6,14 +6,6 @@ namespace farcall::detail {
 
 ValueEvents::ValueEvents(const Value& value) {
   collect_device_tensors(value, tensors_);
-  record();
-}
-
-ValueEvents::ValueEvents(std::vector<Tensor> device_tensors) : tensors_(std::move(device_tensors)) {
-  record();
-}
-
-void ValueEvents::record() {
   for (const Tensor& tensor : tensors_) {
     const Device device = tensor.device();
     const auto on_device = [&](const DeviceEvent& other) { return other.device == device; };

@@ -16,7 +16,6 @@ class ValueEvents {
 
   // Records on the current streams.
   explicit ValueEvents(const Value& value);
-  explicit ValueEvents(std::vector<Tensor> device_tensors);
 
   const std::vector<Tensor>& tensors() const { return tensors_; }
 
@@ -31,8 +30,6 @@ class ValueEvents {
     Device device;
     std::shared_ptr<Event> event;
   };
-
-  void record();
 
   std::vector<Tensor> tensors_;
   std::vector<DeviceEvent> events_;

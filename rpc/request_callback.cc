@@ -87,7 +87,7 @@ Future run(const std::shared_ptr<IncomingCall>& call, Request request, const Ser
 // As run(), once the value of the RRef that is the first argument can take its place.
 Future run_on_value(const std::shared_ptr<IncomingCall>& call, Request request,
                     std::shared_ptr<const Server> server) {
-  std::shared_ptr<OwnedValue> owned = RRefHandle::of(*request.args[0].as_reference()).owned_value();
+  std::shared_ptr<OwnedValue> owned = RRefHandle::of(request.args[0]).owned_value();
   std::string name(request.name);
   return owned->admit(call).then([call, owned, name = std::move(name), request = std::move(request),
                                   server = std::move(server),

@@ -23,7 +23,7 @@ const WorkerInfo& RRef::owner() const {
 bool RRef::is_owner() const { return handle().is_owner(); }
 
 Value RRef::to_here(std::optional<Duration> timeout) const {
-  const Duration limit = timeout.value_or(handle().worker().rpc_timeout());
+  const Duration limit = handle().worker().checked_timeout(timeout);
   return is_owner() ? handle().await_local(limit) : handle().await_fetch(limit);
 }
 

@@ -47,13 +47,15 @@ class WorkerState : public std::enable_shared_from_this<WorkerState> {
 
   void shutdown(const ShutdownOptions& options);
 
+  // The default in place of none. Throws if it is negative.
+  Duration checked_timeout(std::optional<Duration> timeout) const;
+
   std::atomic<size_t> rref_handles{0};  // Each counts itself.
 
  private:
   using ScriptAt = std::pair<int, const jit::ScriptFunction*>;
 
   WorkerState(std::shared_ptr<Agent> agent, Duration rpc_timeout);
-  Duration checked_timeout(std::optional<Duration> timeout) const;
   CallSettings settings_for(const CallOptions& options, const Handling& handling) const;
   RRefId new_rref_id(bool is_actor);
   bool lacks_script(int peer, const Target& target);

@@ -115,7 +115,7 @@ class Connection final : public tp::transport::Connection {
 class Listener final : public tp::transport::Listener,
                        public std::enable_shared_from_this<Listener> {
  public:
-  Listener(std::shared_ptr<EventLoop> loop, int rank) : loop_(std::move(loop)), rank_(rank) {}
+  Listener(std::shared_ptr<EventLoop> loop, int serial) : loop_(std::move(loop)), serial_(serial) {}
 
   void accept(Accepted done) override {
     const bool posted = loop_->post([self = shared_from_this(), done] {
@@ -125,7 +125,7 @@ class Listener final : public tp::transport::Listener,
     if (!posted) done(to_error(kClosed), nullptr);
   }
 
-  std::string address() const override { return std::to_string(rank_); }
+  std::string address() const override { return std::to_string(serial_); }
   void set_name(std::string) override {}
 
   void close() override {
@@ -155,7 +155,7 @@ class Listener final : public tp::transport::Listener,
   }
 
   const std::shared_ptr<EventLoop> loop_;
-  const int rank_;
+  const int serial_;
 
   // These belong to the loop's thread.
   std::deque<Accepted> waiting_;
@@ -166,8 +166,8 @@ class Listener final : public tp::transport::Listener,
 // What it gives the loop may point to it, since it stops the loop before it goes.
 class Transport final : public LaneTransport {
  public:
-  Transport(int own_rank, Dial dial)
-      : listener_(std::make_shared<Listener>(loop_, own_rank)), dial_(std::move(dial)) {}
+  Transport(int own_serial, Dial dial)
+      : listener_(std::make_shared<Listener>(loop_, own_serial)), dial_(std::move(dial)) {}
   ~Transport() override { join(); }
 
   std::shared_ptr<tp::transport::Connection> connect(std::string address) override {
@@ -242,8 +242,8 @@ class Transport final : public LaneTransport {
 
 }  // namespace
 
-std::shared_ptr<LaneTransport> LaneTransport::make(int own_rank, Dial dial) {
-  return std::make_shared<Transport>(own_rank, std::move(dial));
+std::shared_ptr<LaneTransport> LaneTransport::make(int own_serial, Dial dial) {
+  return std::make_shared<Transport>(own_serial, std::move(dial));
 }
 
 }  // namespace farcall::detail

@@ -10,13 +10,13 @@ namespace farcall::detail {
 
 // A TensorPipe transport, on a libuv loop of its own, that opens no port: its sockets are made and
 // authenticated by others. TensorPipe's own would abort the process at a stranger's bytes. An
-// address is a rank. Usable from any thread.
+// address is a serial. Usable from any thread.
 class LaneTransport : public tensorpipe::transport::Context {
  public:
   // Calls back, on any thread, with a socket, which is empty if that failed.
-  using Dial = std::function<void(int rank, std::function<void(Fd)> done)>;
+  using Dial = std::function<void(int serial, std::function<void(Fd)> done)>;
 
-  static std::shared_ptr<LaneTransport> make(int own_rank, Dial dial);
+  static std::shared_ptr<LaneTransport> make(int own_serial, Dial dial);
 
   // Gives a socket to the one listener.
   // `broken` runs, on any thread, if it fails before TensorPipe has seen it.

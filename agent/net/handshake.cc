@@ -8,7 +8,7 @@ namespace farcall::detail {
 namespace {
 
 // It covers everything after the handshake. Hello and Challenge keep their layout in every version.
-constexpr uint32_t kWireVersion = 6;
+constexpr uint32_t kWireVersion = 7;
 
 constexpr std::chrono::seconds kTimeLimit{60};
 
@@ -54,6 +54,11 @@ struct Verdict {
   enum Status : uint8_t { kAccepted, kWrongSecret, kWrongWorker, kHeldDead, kNotKnownYet } status;
   Secret::Mac proof;
 };
+
+// What the listener signs. A refusal is covered too, since the dialler may leave the group for it.
+std::string judged(const Transcript& transcript, Verdict::Status status) {
+  return std::string(transcript.bytes()) + static_cast<char>(status);
+}
 
 Nonce new_nonce() { return {random_u64(), random_u64()}; }
 
@@ -129,11 +134,10 @@ struct Dialling : std::enable_shared_from_this<Dialling> {
   }
 
   void check(const Verdict& verdict) const {
-    throw_if_refused(verdict.status);
-    if (verdict.status != Verdict::kAccepted ||
-        !credentials->secret.verify(kListenerProof, transcript.bytes(), verdict.proof)) {
-      throw wrong_secret_error(peer);
-    }
+    const bool is_signed = credentials->secret.verify(
+        kListenerProof, judged(transcript, verdict.status), verdict.proof);
+    if (is_signed) throw_if_refused(verdict.status);
+    if (!is_signed || verdict.status != Verdict::kAccepted) throw wrong_secret_error(peer);
     succeeded({errand, transcript.hello.from_serial, is_local, exchange->finish(),
                exchange->take_attachment()});
   }
@@ -160,14 +164,14 @@ struct Answering : std::enable_shared_from_this<Answering> {
       throw Error(ErrorKind::kAuthentication, "a wrong secret");
     }
     const Verdict::Status status = standing_of(hello, credentials->members, is_local);
+    const Verdict verdict{status,
+                          credentials->secret.sign(kListenerProof, judged(transcript, status))};
     if (status != Verdict::kAccepted) {
-      exchange->send(Verdict{status});
+      exchange->send(verdict);
       throw Error(ErrorKind::kFailed, "a worker that is not in this group");
     }
     Fd memory = is_local && hello.purpose == Purpose::kLink ? ShmSegment::create_memory() : Fd();
-    exchange->send(
-        Verdict{Verdict::kAccepted, credentials->secret.sign(kListenerProof, transcript.bytes())},
-        memory);
+    exchange->send(verdict, memory);
     succeeded({{hello.purpose, hello.lane, hello.link_token},
                hello.from_serial,
                is_local,

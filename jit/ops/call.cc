@@ -54,7 +54,7 @@ const Tensor& Call::real_tensor(std::string_view name) const {
 
 std::vector<Tensor> Call::tensors(std::string_view name) const {
   const Value& value = (*this)[name];
-  if (!is_sequence(value)) refuse_kind(name, "a list of tensors");
+  if (!has_items(value)) refuse_kind(name, "a list of tensors");
   std::vector<Tensor> found;
   for (const Value& item : value.items()) {
     if (item.kind() != Value::Kind::kTensor)
@@ -88,7 +88,7 @@ double Call::real(std::string_view name) const { return to_double(backend().know
 Dims Call::integers(std::string_view name) const {
   const Value& value = (*this)[name];
   if (type_of(value) == kInteger) return {integer(name)};
-  if (!is_sequence(value)) refuse_kind(name, "an int or a list of ints");
+  if (!has_items(value)) refuse_kind(name, "an int or a list of ints");
   Dims found;
   for (const Value& item : value.items()) {
     if (type_of(item) != kInteger)

@@ -57,7 +57,7 @@ class Call {
 // Throws kInvalidArgument unless operators support its dtype.
 const Tensor& supported(const Tensor& tensor);
 
-inline bool is_sequence(const Value& value) {
+inline bool has_items(const Value& value) {
   return value.kind() == Value::Kind::kList || value.kind() == Value::Kind::kTuple;
 }
 

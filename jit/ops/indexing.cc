@@ -110,7 +110,7 @@ Selection select(const Compute& compute, const Tensor& tensor, Subscripts subscr
     } else if (value.is_none()) {
       view = unsqueezed(view, dim++);
       checked_bytes(view.sizes(), view.dtype());
-    } else if (is_sequence(value) ||
+    } else if (has_items(value) ||
                (value.kind() == Value::Kind::kTensor &&
                 (type.kind != Type::Kind::kScalarTensor || !is_integer(type.dtype)))) {
       indices.push_back(index_tensor(compute, value, tensor.device()));

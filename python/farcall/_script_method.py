@@ -59,10 +59,11 @@ class ScriptMethod:
     def wait_until_compiled(self, timeout: float = 0.0) -> bool:
         """Waits for the kernels of the inputs seen so far. False on a time-out; 0 means none."""
         deadline = time.monotonic() + timeout
-        return all(
-            form.script.wait_until_compiled(timeout and max(deadline - time.monotonic(), 1e-6))
-            for form in self._forms
-        )
+
+        def time_left() -> float:
+            return max(deadline - time.monotonic(), 1e-6) if timeout > 0 else timeout
+
+        return all(form.script.wait_until_compiled(time_left()) for form in self._forms)
 
     def _form_for(self, instance: object, callers: tuple[tuple[Any, int], ...] = ()) -> "_Form":
         for form in self._forms:

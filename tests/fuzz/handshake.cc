@@ -134,6 +134,7 @@ bool feed_stranger(Side side, std::string_view bytes) {
   side.say_no_more();
   const Result result = side.result();
   require(!result.greeted, "a stranger is refused, even with a recording");
+  require(result.failure != kHeldDeadKind, "a stranger cannot declare a worker dead");
   return result.failure == ErrorKind::kAuthentication;
 }
 
@@ -147,12 +148,16 @@ FuzzTarget handshake_target() {
   const Side dialler = Side::dialler({});
   const Side listener = Side::listener({});
   const auto [greeting, answer] = relay({&dialler, &listener}, {}).said;
+  const Setting of_the_dead{.serial = 2, .from_incarnation = 12};
+  const Side dead = Side::dialler(of_the_dead);
+  const Side survivor = Side::listener(of_the_dead);
+  const std::string refusal = relay({&dead, &survivor}, {}).said[1];
   return {{{feed_relay,
             {seed_of({}), seed_of({.dials_locally = 1, .answers_locally = 1}),
              seed_of({.serial = kNoSerial, .errand = {Purpose::kLine}}),
              seed_of({.serial = kNoSerial, .to_incarnation = 0, .errand = {Purpose::kStatus}})}},
            {[](auto bytes) { return feed_stranger(Side::listener({}), bytes); }, {greeting}},
-           {[](auto bytes) { return feed_stranger(Side::dialler({}), bytes); }, {answer}}},
+           {[](auto bytes) { return feed_stranger(Side::dialler({}), bytes); }, {answer, refusal}}},
           {"farcall"},
           512};
 }

@@ -145,6 +145,7 @@ PRODUCTS = [
     "x[0, 0].outer(z[0, :, 0])",
     "torch.addmm(z[0, :, 0], x[0], z[1].T)",
     "torch.addmm(z[0, :, 0], x[0], z[1].T, beta=0, alpha=2)",
+    "torch.addmm(z[0, :, 0], x[0], z[1].T, beta=True)",
     "torch.addmm(z[0, :, :1], x[0], z[1].T, beta=2)",
     "F.linear(x, z[0])",
     "F.linear(x[0], z[0], z[1, :, 0])",
@@ -234,6 +235,7 @@ SHAPES = [
     "torch.arange(5), torch.arange(2, 11, 4), torch.arange(1, 0, -0.3), torch.arange(2.5)",
     "torch.arange(3, dtype=x.dtype)",
     "torch.arange(3, 1)",
+    "torch.arange(True), torch.arange(False, 3, True)",
     "torch.tensor(2), torch.tensor([[1, 2.5], [True, 0]]), torch.tensor([]), torch.tensor([True])",
     "torch.tensor([[1], [2, 3]])",
 ]

@@ -265,3 +265,13 @@ def test_a_remote_modules_scripted_method_trains():
     with autograd.context() as context:
         autograd.backward(context, [rpc.remote("worker1", Net).rpc_sync().forward(x).sum()])
         torch.testing.assert_close(autograd.get_gradients(context)[x], expected)
+
+
+def test_a_method_takes_the_time_outs_that_a_function_does():
+    norm = Norm(4096)
+    with torch.no_grad():
+        norm(torch.ones(64, 4096))
+    for script in (amplify, Norm.forward):
+        assert script.wait_until_compiled(-1)
+        with pytest.raises(ValueError, match="0 for none"):
+            script.wait_until_compiled(-2)

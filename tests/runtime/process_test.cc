@@ -56,6 +56,8 @@ TEST_F(ProcessTest, InitAndShutdownMayBeRepeatedAndMisuseIsExplained) {
     EXPECT_EQ(rpc_sync("alone", echo(), {1}).as_int(), 1);
     EXPECT_THAT([] { rpc_sync("alone", echo(), {1}, {.timeout = -1s}); },
                 throws_error(ErrorKind::kInvalidArgument, "negative"));
+    EXPECT_THAT([] { remote("alone", echo(), {1}).to_here(-1s); },
+                throws_error(ErrorKind::kInvalidArgument, "negative"));
     shutdown();
   }
 }

@@ -60,9 +60,13 @@ Value range_length(std::span<const Value> range) {
 
 Value arange(const Call& call) {
   const bool from_zero = !call.has("start") || !call.has("end");
-  const std::array<Value, 3> range{from_zero ? 0 : call.number("start"),
-                                   call.number(call.has("end") ? "end" : "start"),
-                                   call.has("step") ? call.number("step") : 1};
+  const auto bound = [&](std::string_view name) {
+    const Value& number = call.number(name);
+    return type_of(number).dtype == DType::kBool ? Value(call.flag(name) ? 1 : 0) : number;
+  };
+  const std::array<Value, 3> range{from_zero ? 0 : bound("start"),
+                                   bound(call.has("end") ? "end" : "start"),
+                                   call.has("step") ? bound("step") : 1};
   const std::array types{type_of(range[0]), type_of(range[1]), type_of(range[2])};
   const DType natural = promote(types);
   const DType dtype = call.dtype("dtype", natural);
@@ -80,7 +84,7 @@ void collect_numbers(const Value& data, const Dims& sizes, size_t dim,
                      std::vector<const Value*>& numbers) {
   if (dim == sizes.size() && type_of(data).kind == Type::Kind::kNumber)
     return numbers.push_back(&data);
-  if (dim == sizes.size() || !is_sequence(data) || std::ssize(data.items()) != sizes[dim]) {
+  if (dim == sizes.size() || !has_items(data) || std::ssize(data.items()) != sizes[dim]) {
     refuse(
         "'data' must be a number, or nested lists of numbers with equal lengths, but holds a {} "
         "that does not fit the sizes {}",
@@ -91,7 +95,7 @@ void collect_numbers(const Value& data, const Dims& sizes, size_t dim,
 
 Tensor from_numbers(const Call& call, std::optional<DType> dtype, Device device) {
   Dims sizes;
-  for (const Value* first = &call["data"]; is_sequence(*first) && sizes.size() <= kMaxRank;) {
+  for (const Value* first = &call["data"]; has_items(*first) && sizes.size() <= kMaxRank;) {
     sizes.push_back(std::ssize(first->items()));
     if (first->items().empty()) break;
     first = &first->items().front();

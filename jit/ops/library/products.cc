@@ -1,3 +1,4 @@
+#include "farcall/jit/ops/convert.h"
 #include "farcall/jit/ops/library/library.h"
 
 namespace farcall::detail::jit {
@@ -78,7 +79,7 @@ const Tensor& addend(const Call& call, std::string_view name, const Tensor& prod
   return tensor;
 }
 
-Value is_zero(std::span<const Value> number) { return number[0].as_float() == 0; }
+Value is_zero(std::span<const Value> number) { return to_double(number[0]) == 0; }
 
 Value addmm(const Call& call) {
   const Compute& compute = call.compute();

@@ -107,7 +107,7 @@ Value max_or_min(const Call& call) {
 template <Reduction kReduction>
 Value any_or_all(const Call& call) {
   const Tensor truths = call.compute().cast(call.tensor("input"), DType::kBool);
-  const bool over_nothing = is_sequence(call["dim"]) && call["dim"].items().empty();
+  const bool over_nothing = has_items(call["dim"]) && call["dim"].items().empty();
   const Reducing r(call, truths, over_nothing ? Axes() : call.axes("dim", truths.rank()));
   if (r.count() > 0) return r.shaped(r.reduce(kReduction, DType::kBool));
   const Tensor out = r.empty(DType::kBool);

@@ -55,7 +55,7 @@ Value unflatten(const Call& call) {
 Value squeeze(const Call& call) {
   const Tensor& input = call.tensor("input");
   Axes dropped = call.axes("dim", input.rank());
-  if (is_sequence(call["dim"]) && call["dim"].items().empty()) dropped.reset();
+  if (has_items(call["dim"]) && call["dim"].items().empty()) dropped.reset();
   for (size_t dim = 0; dim < input.rank(); ++dim) {
     if (input.sizes()[dim] != 1) dropped.reset(dim);
   }

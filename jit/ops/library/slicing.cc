@@ -62,7 +62,7 @@ Value split(const Call& call) {
   const Along along(call);
   const std::string_view name = call.has("split_size") ? "split_size" : "split_size_or_sections";
   const Dims lengths = call.integers(name);
-  if (!is_sequence(call[name])) {
+  if (!has_items(call[name])) {
     const int64_t length = lengths[0];
     if (length < 0 || (length == 0 && along.size > 0))
       refuse("pieces cannot have a size of {}", length);

@@ -1,6 +1,6 @@
 """Stands in for torch.distributed.autograd."""
 
-from farcall import RpcError
+from farcall import RpcError, _core
 from farcall.autograd import (
     _contexts,
     _pass,
@@ -24,7 +24,7 @@ class DistAutogradContext:
         return self._native.id
 
     def _known_worker_ids(self) -> set[int]:
-        return set(self._native.callees)
+        return {_core.member_with_serial(serial).id for serial in self._native.callees}
 
 
 def _new_context() -> DistAutogradContext:
