@@ -1,11 +1,11 @@
 farcall_add_part(agent
   SOURCES
     agents.cc incarnation.cc linked_agent.cc
-    channel/lane_socket.cc channel/pipe_end.cc channel/shm_chunks.cc channel/tensorpipe_hub.cc
-    channel/tensorpipe_transport.cc channel/transfer.cc
+    channel/lane_socket.cc channel/pipe_end.cc channel/prefaulter.cc channel/shm_chunks.cc
+    channel/tensorpipe_hub.cc channel/tensorpipe_transport.cc channel/transfer.cc
     group/group.cc group/hub.cc group/ledger.cc group/line.cc group/membership.cc group/note.cc
     group/search.cc group/switchboard.cc
-    io/event_loop.cc io/pollable.cc io/reactor.cc io/spinner.cc
+    io/courtesy.cc io/event_loop.cc io/pollable.cc io/reactor.cc io/spinner.cc
     link/calling_link.cc link/frame_reader.cc link/frame_writer.cc link/link.cc link/packing.cc
     link/pending_calls.cc link/serving_link.cc link/shm_wire.cc link/socket_wire.cc
     link/tensor_table.cc

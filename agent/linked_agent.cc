@@ -199,7 +199,8 @@ void LinkedAgent::close() {
   network_->close();
   if (settings_.group) settings_.group->close();
   const Deadline deadline = Clock::now() + (ThreadDuty::any() ? Duration() : kHandlerGraceTime);
-  for (const auto& executor : {context_->unpacking, context_->callbacks, context_->handlers}) {
+  for (const auto& executor :
+       {context_->paging, context_->unpacking, context_->callbacks, context_->handlers}) {
     executor->stop(deadline);
   }
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "farcall/core/tensor.h"
 
 // How a tensor's elements lie in memory.
@@ -7,6 +9,12 @@ namespace farcall::detail {
 
 // Throws if a size is negative, or the rank or the product is too large.
 size_t checked_bytes(const Dims& sizes, DType dtype);
+
+inline size_t total_bytes(const std::vector<Tensor>& tensors) {
+  size_t bytes = 0;
+  for (const Tensor& tensor : tensors) bytes += tensor.bytes();
+  return bytes;
+}
 
 Dims contiguous_strides(const Dims& sizes);
 

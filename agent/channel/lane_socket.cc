@@ -12,13 +12,17 @@ namespace {
 
 constexpr size_t kMaxUnannouncedBytes = size_t{1} << 20;
 
+// The most for one system call, which the kernel may not interrupt.
+constexpr size_t kMaxPieceBytes = size_t{512} << 10;
+constexpr ssize_t kMinLongPieceBytes = ssize_t{32} << 10;
+
 }  // namespace
 
 std::array<iovec, 2> LaneSocket::Operation::remainder() {
   const size_t of_prefix = std::min(moved, sizeof prefix);
   const std::span rest = block.value_or(std::span<char>()).subspan(moved - of_prefix);
   return {{{reinterpret_cast<char*>(&prefix) + of_prefix, sizeof prefix - of_prefix},
-           {rest.data(), rest.size()}}};
+           {rest.data(), std::min(rest.size(), kMaxPieceBytes)}}};
 }
 
 void LaneSocket::attach(Fd socket) {
@@ -92,10 +96,13 @@ bool LaneSocket::read_some(Operation& read) {
 }
 
 bool LaneSocket::write_some(Operation& write) {
-  auto pieces = write.remainder();
-  const msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
-  count_moved(write, sendmsg(socket_.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL));
-  return write.moved == sizeof(Prefix) + write.prefix.length;
+  while (write.moved != sizeof(Prefix) + write.prefix.length) {
+    auto pieces = write.remainder();
+    const msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
+    const ssize_t sent = sendmsg(socket_.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (!count_moved(write, sent)) return false;
+  }
+  return true;
 }
 
 // False if the socket would block.
@@ -103,6 +110,7 @@ bool LaneSocket::count_moved(Operation& operation, ssize_t result) {
   if (result == 0) throw Error(ErrorKind::kFailed, "it has closed its connection for tensors");
   if (result < 0 && errno != EAGAIN) throw errno_error("moving a tensor");
   operation.moved += std::max<ssize_t>(result, 0);
+  if (result >= kMinLongPieceBytes) courtesy_.give_way_unless_resting();
   return result > 0;
 }
 

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 
+#include "farcall/agent/io/courtesy.h"
 #include "farcall/agent/io/event_loop.h"
 #include "farcall/core/fd.h"
 
@@ -42,7 +43,7 @@ class LaneSocket : public std::enable_shared_from_this<LaneSocket> {
   };
 
   struct Operation {
-    // What is left of the prefix and the block.
+    // What is left of the prefix, and the next piece of the block.
     std::array<iovec, 2> remainder();
 
     std::optional<std::span<char>> block;
@@ -60,6 +61,7 @@ class LaneSocket : public std::enable_shared_from_this<LaneSocket> {
   EventLoop& loop_;
   Fd socket_;
   int watched_events_ = 0;
+  Courtesy courtesy_;
   Failure failure_;
   std::deque<Operation> reads_;
   std::deque<Operation> writes_;

@@ -3,8 +3,10 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "farcall/agent/channel/prefaulter.h"
 #include "farcall/agent/channel/transfer.h"
 #include "farcall/agent/io/checksum.h"
+#include "farcall/agent/io/courtesy.h"
 #include "farcall/agent/shm/adaptive_copy.h"
 
 namespace farcall::detail {
@@ -32,8 +34,10 @@ constexpr size_t kChunkRoom = kHeaderRoom + kChunkBytes;
 
 class ShmChunks final : public TensorChannel {
  public:
-  explicit ShmChunks(std::shared_ptr<ShmSegment> segment)
+  ShmChunks(std::shared_ptr<ShmSegment> segment, std::shared_ptr<Executor> paging, Task wake)
       : segment_(std::move(segment)),
+        paging_(std::move(paging)),
+        wake_(std::move(wake)),
         reader_(segment_->chunk_reader()),
         writer_(segment_->chunk_writer()) {}
 
@@ -46,13 +50,20 @@ class ShmChunks final : public TensorChannel {
   }
 
   void receive(uint64_t id, std::vector<Tensor> into) override {
-    incoming_.try_emplace(id, id, std::move(into));
+    std::shared_ptr<Prefaulter> prefaulter;
+    if (Prefaulter::is_needed(into)) {
+      // What a peer leaves in the ring as it exits must be read with no wait, or it counts as lost.
+      prefaulter = std::make_shared<Prefaulter>(Transfer(id, into), ShmSegment::kChunkRingBytes,
+                                                paging_, wake_);
+    }
+    incoming_.emplace(id, Incoming{{id, std::move(into)}, std::move(prefaulter)});
   }
 
   bool pump(std::vector<uint64_t>& arrived) override {
     int moved = 0;
     for (int i = 0; i < kChunksPerPump && sending_ && put_chunk(); ++i) ++moved;
     for (int i = 0; i < kChunksPerPump && take_chunk(arrived); ++i) ++moved;
+    if (moved >= kChunksPerPump) courtesy_.give_way_unless_resting();
     return moved != 0;
   }
 
@@ -67,6 +78,11 @@ class ShmChunks final : public TensorChannel {
   }
 
  private:
+  struct Incoming {
+    Transfer transfer;
+    std::shared_ptr<Prefaulter> prefaulter;  // May be null.
+  };
+
   bool put_chunk() {
     if (writer_.room(kChunkRoom) < kChunkRoom) return false;
     std::optional<Transfer> finished;  // Dropped after the lock.
@@ -90,7 +106,8 @@ class ShmChunks final : public TensorChannel {
     return true;
   }
 
-  // Null if there is no chunk, or if the frame that announces its transfer is still to be read.
+  // Null if there is no chunk, if the frame that announces its transfer is still to be read, or if
+  // its memory is not ready.
   Transfer* next_destination(ChunkHeader& header) {
     if (incoming_.empty()) return nullptr;
     const size_t available = reader_.available();
@@ -101,11 +118,13 @@ class ShmChunks final : public TensorChannel {
     }
     const auto found = incoming_.find(header.transfer);
     if (found == incoming_.end()) return nullptr;
-    if (header.bytes > found->second.remaining_bytes() ||
+    auto& [transfer, prefaulter] = found->second;
+    if (header.bytes > transfer.remaining_bytes() ||
         kHeaderRoom + padded(header.bytes) > available) {
       throw Error(ErrorKind::kFailed, "a chunk of a tensor has the wrong length");
     }
-    return &found->second;
+    if (prefaulter && !prefaulter->is_ready(transfer.taken_bytes() + header.bytes)) return nullptr;
+    return &transfer;
   }
 
   bool take_chunk(std::vector<uint64_t>& arrived) {
@@ -131,12 +150,15 @@ class ShmChunks final : public TensorChannel {
   }
 
   const std::shared_ptr<ShmSegment> segment_;
+  const std::shared_ptr<Executor> paging_;
+  const Task wake_;
   RingReader reader_;
   RingWriter writer_;
   AdaptiveCopy copy_;
+  Courtesy courtesy_;
   uint64_t chunks_put_ = 0;
   uint64_t chunks_taken_ = 0;
-  std::unordered_map<uint64_t, Transfer> incoming_;
+  std::unordered_map<uint64_t, Incoming> incoming_;
 
   std::mutex mutex_;  // Guards outgoing_, and changes of sending_. The rest is the holder's.
   TransferQueue outgoing_;
@@ -145,8 +167,9 @@ class ShmChunks final : public TensorChannel {
 
 }  // namespace
 
-std::unique_ptr<TensorChannel> make_shm_chunks(std::shared_ptr<ShmSegment> segment) {
-  return std::make_unique<ShmChunks>(std::move(segment));
+std::unique_ptr<TensorChannel> make_shm_chunks(std::shared_ptr<ShmSegment> segment,
+                                               std::shared_ptr<Executor> paging, Task wake) {
+  return std::make_unique<ShmChunks>(std::move(segment), std::move(paging), std::move(wake));
 }
 
 }  // namespace farcall::detail

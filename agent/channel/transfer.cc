@@ -11,10 +11,10 @@ std::array<char, Transfer::kMaxSkippedPieceBytes> unread_scratch;
 }  // namespace
 
 Transfer::Transfer(uint64_t id, std::vector<Tensor> tensors)
-    : id_(id), tensors_(std::move(tensors)) {
-  for (const Tensor& tensor : tensors_) total_bytes_ += tensor.bytes();
-  remaining_bytes_ = total_bytes_;
-}
+    : id_(id),
+      tensors_(std::move(tensors)),
+      total_bytes_(detail::total_bytes(tensors_)),
+      remaining_bytes_(total_bytes_) {}
 
 std::span<char> Transfer::take_piece(size_t max_bytes) {
   const size_t bytes = current().bytes();

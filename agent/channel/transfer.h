@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "farcall/core/tensor.h"
+#include "farcall/core/layout.h"
 
 namespace farcall::detail {
 
@@ -21,6 +21,7 @@ class Transfer {
   uint64_t id() const { return id_; }
   size_t total_bytes() const { return total_bytes_; }
   size_t remaining_bytes() const { return remaining_bytes_; }
+  size_t taken_bytes() const { return total_bytes_ - remaining_bytes_; }
 
   // Whether its receiver has no memory for it. Its pieces are then scratch space that nobody reads.
   bool is_skipped() const { return tensors_.front().data() == nullptr; }

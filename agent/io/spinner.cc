@@ -1,9 +1,5 @@
 #include "farcall/agent/io/spinner.h"
 
-#include <sched.h>
-
-#include <algorithm>
-
 #include "farcall/core/relax.h"
 
 namespace farcall::detail {
@@ -22,17 +18,13 @@ constexpr microseconds kShortBudget{10};
 // Yielding lets a peer on this core run, and how long it takes shows who else is there.
 constexpr microseconds kYieldInterval{10};
 constexpr microseconds kYieldThatSwitched{3};
-constexpr microseconds kYieldThatLostATimeSlice{700};
-
-constexpr microseconds kMinRest{500};
-constexpr microseconds kMaxRest{100'000};
 
 }  // namespace
 
 bool Spinner::keep_polling() {
   const Deadline now = Clock::now();
   if (started_ == Deadline()) {
-    if (now < resting_until_) return false;
+    if (courtesy_.is_resting(now)) return false;
     started_ = now;
     next_yield_ = core_is_shared_ ? now : now + kYieldInterval;
   }
@@ -51,19 +43,12 @@ Duration Spinner::budget() const {
   return full ? kFullBudget : kShortBudget;
 }
 
-// A thread that yields to a computation waits out its whole time slice, where one that sleeps would
-// preempt it. So that stops all polling for a time, which doubles while it keeps happening.
+// A thread that sleeps preempts a computation, so a rest from yielding is one from all polling.
 bool Spinner::give_way(Deadline now) {
-  sched_yield();
-  const Deadline back = Clock::now();
+  const Deadline back = courtesy_.give_way(now);
   core_is_shared_ = back - now > kYieldThatSwitched;
   next_yield_ = core_is_shared_ ? back : back + kYieldInterval;
-  if (back - now < kYieldThatLostATimeSlice) return true;
-
-  const bool again = now - resting_until_ < back - now;
-  rest_ = again ? std::min<Duration>(2 * rest_, kMaxRest) : kMinRest;
-  resting_until_ = back + rest_;
-  started_ = {};
+  if (courtesy_.is_resting(back)) started_ = {};
   return true;  // The work has had time to come.
 }
 

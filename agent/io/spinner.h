@@ -1,6 +1,6 @@
 #pragma once
 
-#include "farcall/core/time.h"
+#include "farcall/agent/io/courtesy.h"
 
 namespace farcall::detail {
 
@@ -24,8 +24,7 @@ class Spinner {
 
   Deadline started_;  // Of this wait, or zero between waits.
   Deadline next_yield_;
-  Deadline resting_until_;
-  Duration rest_{};
+  Courtesy courtesy_;
   int fruitless_waits_ = 0;
   bool core_is_shared_ = false;
 };

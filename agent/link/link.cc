@@ -19,12 +19,6 @@ constexpr size_t kMaxHeldBackBytes = size_t{32} << 10;
 // Even behind a backlog, this much of a message's tensors stays in its frame.
 constexpr size_t kMinInlineBytes = size_t{32} << 10;
 
-size_t total_bytes(const std::vector<Tensor>& tensors) {
-  size_t bytes = 0;
-  for (const Tensor& tensor : tensors) bytes += tensor.bytes();
-  return bytes;
-}
-
 }  // namespace
 
 Link::Link(std::shared_ptr<LinkContext> context, WorkerInfo peer)

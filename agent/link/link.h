@@ -18,6 +18,7 @@ namespace farcall::detail {
 class Link : public Pollable {
  public:
   const WorkerInfo& peer() const { return peer_; }
+  const LinkContext& context() const { return *context_; }
 
   // Gives it its way to the peer, once, and sends what has waited. With no channel, every tensor
   // goes by the wire.

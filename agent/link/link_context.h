@@ -28,6 +28,7 @@ struct LinkContext {
   const std::shared_ptr<Executor> handlers;
   const std::shared_ptr<Executor> callbacks;  // And housekeeping requests.
   const std::shared_ptr<Executor> unpacking = std::make_shared<Executor>(1);
+  const std::shared_ptr<Executor> paging = std::make_shared<Executor>(1);  // For Prefaulter.
 
   const std::shared_ptr<Reactor> reactor;
   const std::shared_ptr<EventLoop> loop = std::make_shared<EventLoop>("farcall-loop");

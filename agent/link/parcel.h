@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "farcall/core/layout.h"
 #include "farcall/core/time.h"
 #include "farcall/rpc/message.h"
 
@@ -45,9 +46,7 @@ inline CallLabel label_of(const Parcel& parcel) {
 }
 
 inline size_t message_bytes(const Message& message) {
-  size_t bytes = message.body.size();
-  for (const Tensor& tensor : message.tensors) bytes += tensor.bytes();
-  return bytes;
+  return message.body.size() + total_bytes(message.tensors);
 }
 
 }  // namespace farcall::detail

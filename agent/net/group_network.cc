@@ -10,16 +10,17 @@
 namespace farcall::detail {
 namespace {
 
-void connect_by_shm(Link& link, Greeted greeted, ShmSegment::Side side) {
-  const auto segment =
-      std::make_shared<ShmSegment>(greeted.memory, side, std::move(greeted.socket));
-  link.connect(make_shm_wire(segment), make_shm_chunks(segment));
-}
-
 Task waker_of(const std::shared_ptr<Link>& link) {
   return [weak = std::weak_ptr(link)] {
     if (const auto alive = weak.lock()) alive->poke();
   };
+}
+
+void connect_by_shm(const std::shared_ptr<Link>& link, Greeted greeted, ShmSegment::Side side) {
+  const auto segment =
+      std::make_shared<ShmSegment>(greeted.memory, side, std::move(greeted.socket));
+  link->connect(make_shm_wire(segment),
+                make_shm_chunks(segment, link->context().paging, waker_of(link)));
 }
 
 std::string with_advice(const Error& error) {
@@ -100,7 +101,7 @@ void GroupNetwork::serve(Greeted greeted) {
     }
     link = make_serving_link_(greeted.dialler);
     if (greeted.is_local) {
-      return connect_by_shm(*link, std::move(greeted), ShmSegment::Side::kServer);
+      return connect_by_shm(link, std::move(greeted), ShmSegment::Side::kServer);
     }
     link->connect(
         make_socket_wire(std::move(greeted.socket)),
@@ -116,7 +117,7 @@ void GroupNetwork::dial_link(const std::shared_ptr<Link>& link) {
   if (peer == members().live.end()) return link->close_as_lost("it is no longer in the group");
   const auto connected = [this, link, serial](Greeted greeted) {
     if (greeted.is_local) {
-      return connect_by_shm(*link, std::move(greeted), ShmSegment::Side::kCaller);
+      return connect_by_shm(link, std::move(greeted), ShmSegment::Side::kCaller);
     }
     link->connect(make_socket_wire(std::move(greeted.socket)),
                   tensorpipe_->calling_channel(serial, greeted.errand.link_token, waker_of(link)));

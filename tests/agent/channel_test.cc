@@ -1,7 +1,10 @@
 // What every tensor channel must do.
 
+#include <sys/mman.h>
+
 #include <future>
 
+#include "farcall/agent/channel/prefaulter.h"
 #include "farcall/agent/channel/shm_chunks.h"
 #include "farcall/agent/channel/tensorpipe_hub.h"
 #include "farcall/agent/channel/transfer.h"
@@ -17,12 +20,20 @@ namespace {
 using detail::TensorPipeHub;
 using testing::ElementsAre;
 
+// Not from the pool, which may have used its pages.
+Tensor fresh_like(const Tensor& model) {
+  const size_t bytes = model.bytes();
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return Tensor::wrap(data, model.sizes(), model.strides(), model.dtype(), Device::cpu(),
+                      [=] { munmap(data, bytes); });
+}
+
 class ChannelTest : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
     if (GetParam() == "ShmChunks") {
       const auto segments = segment_pair();
-      ends_ = {detail::make_shm_chunks(segments[0]), detail::make_shm_chunks(segments[1])};
+      for (const int i : {0, 1}) ends_[i] = detail::make_shm_chunks(segments[i], paging_, [] {});
       return;
     }
     on_loop([&] {
@@ -36,6 +47,7 @@ class ChannelTest : public testing::TestWithParam<std::string> {
 
   void TearDown() override {
     ends_ = {};
+    paging_->stop(kNever);
     loop_->stop();
     for (const auto& hub : hubs_) {
       if (hub) hub->close();
@@ -81,6 +93,7 @@ class ChannelTest : public testing::TestWithParam<std::string> {
   }
 
   const std::shared_ptr<detail::EventLoop> loop_ = std::make_shared<detail::EventLoop>("test");
+  const std::shared_ptr<detail::Executor> paging_ = std::make_shared<detail::Executor>(1);
   std::array<std::unique_ptr<TensorPipeHub>, 2> hubs_;
   std::array<std::unique_ptr<detail::TensorChannel>, 2> ends_;
   std::atomic<unsigned> lanes_dialled_{0};
@@ -100,6 +113,16 @@ TEST_P(ChannelTest, TransfersCrossInBothDirectionsAtOnce) {
   const std::map<std::string, unsigned> lanes{
       {"ShmChunks", 0}, {"TensorPipeBasic", 0b1}, {"TensorPipeLanes", 0b111}};
   EXPECT_EQ(lanes_dialled_, lanes.at(GetParam()));
+}
+
+TEST_P(ChannelTest, TransferArrivesIntactInFreshMemory) {
+  const std::vector sent{counting_tensor(3), counting_tensor(9'000'001, 1),
+                         counting_tensor(70'001)};
+  const std::vector into{fresh_like(sent[0]), fresh_like(sent[1]), fresh_like(sent[2])};
+  ends_[0]->send(1, sent);
+  ends_[1]->receive(1, into);
+  ASSERT_THAT(await_arrivals(1), ElementsAre(1));
+  EXPECT_TRUE(std::ranges::equal(into, sent, same_bytes));
 }
 
 TEST_P(ChannelTest, BytesWaitUntilTheirTransferIsNamed) {
@@ -132,6 +155,26 @@ TEST_P(ChannelTest, MoreBytesThanAnnouncedBreakTheChannel) {
   ends_[0]->send(1, {counting_tensor(1000)});
   ends_[1]->receive(1, {counting_tensor(999)});
   EXPECT_THAT([&] { await_arrivals(1); }, throws_error(ErrorKind::kFailed));
+}
+
+TEST(PrefaulterTest, StaysALittleAheadAndWakesWhoeverWaits) {
+  using detail::Prefaulter;
+  const Tensor memory = fresh_like(Tensor::empty({128 << 20}, DType::kUInt8));
+  const auto paging = std::make_shared<detail::Executor>(1);
+  std::atomic<int> wakes = 0;
+  const auto prefaulter =
+      std::make_shared<Prefaulter>(detail::Transfer(1, {memory}), 0, paging, [&] { ++wakes; });
+  const auto finish_tasks = [&] { paging->stop(kNever); };
+
+  prefaulter->is_ready(1);
+  finish_tasks();
+  EXPECT_GT(wakes, 0);
+  EXPECT_TRUE(Prefaulter::is_needed({memory})) << "its middle is still fresh";
+
+  prefaulter->is_ready(memory.bytes());
+  finish_tasks();
+  EXPECT_TRUE(prefaulter->is_ready(memory.bytes()));
+  EXPECT_FALSE(Prefaulter::is_needed({memory}));
 }
 
 // Enough copies that both ways are taken, whichever is faster here.
