@@ -23,6 +23,7 @@ struct OpenCall {
   Deadline since;
   State state = State::kSent;
   bool housekeeping = false;
+  uint64_t id = 0;  // It orders calls that were read at the same moment.
 };
 
 struct LinkActivity {

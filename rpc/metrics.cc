@@ -48,7 +48,7 @@ List describe_oldest_calls(const Activity& activity) {
   // A large group's shutdown must not crowd out the program's own calls.
   const auto oldest = std::span(all).first(std::min(all.size(), kMaxListedCalls));
   std::ranges::partial_sort(all, all.begin() + std::ssize(oldest), {}, [](const auto& each) {
-    return std::pair(each.first->housekeeping, each.first->since);
+    return std::tuple(each.first->housekeeping, each.first->since, each.first->id);
   });
   const Deadline now = Clock::now();
   List calls;

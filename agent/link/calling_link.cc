@@ -55,7 +55,8 @@ Future CallingLink::call(Message&& request, const CallSettings& settings) {
                 .sequence = settings.sequence,
                 .housekeeping = settings.housekeeping,
                 .message = std::move(request)};
-  const OpenCall description{label_of(parcel), now, OpenCall::State::kSent, settings.housekeeping};
+  const OpenCall description{label_of(parcel), now, OpenCall::State::kSent, settings.housekeeping,
+                             parcel.id};
   if (tracing()) {
     trace_call(Step::kMade, parcel.id, CallBeginning::take(now), description.label, bytes);
     record_step(Step::kEncoded, parcel.id, now, 0);

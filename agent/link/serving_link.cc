@@ -52,7 +52,7 @@ struct ServingLink::ServedCall : IncomingCall {
   OpenCall describe() const {
     using State = OpenCall::State;
     const State started = is_parked ? State::kSuspended : State::kRunning;
-    return {label, arrival, has_started ? started : State::kQueued, housekeeping};
+    return {label, arrival, has_started ? started : State::kQueued, housekeeping, id};
   }
 };
 

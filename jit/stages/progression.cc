@@ -50,7 +50,11 @@ void Progression::request(int stage, Compiler& compiler) {
   try {
     per_process<Background>().senders->post(
         [self = shared_from_this(), stage, &compiler, cache = compiler.cache()] {
-          if (!cache || !self->take_from_cache(stage, *cache)) self->send(stage, compiler, cache);
+          // The best first. If it once outdid this stage, this one was never kept.
+          for (int each = kStageCount - 1; cache && each >= stage; --each) {
+            if (self->take_from_cache(each, *cache)) return;
+          }
+          self->send(stage, compiler, cache);
         });
   } catch (const std::exception&) {
     fail(stage, current_error());
@@ -88,7 +92,11 @@ bool Progression::take_from_cache(int stage, const KernelCache& cache) {
     if (key) cache.forget(*key);
     return false;
   }
-  ++cache_hits_;
+  const int64_t generation = fork_generation();
+  if (requested_in_[stage].exchange(generation) != generation) {
+    trace(detail::Step::kCompileAsked, trace_id(stage), stage, name_);
+  }
+  cached_stages_ |= 1U << stage;
   trace(detail::Step::kCompileEnded, trace_id(stage), stage, "cached");
   settle(stage, std::move(executable));
   return true;

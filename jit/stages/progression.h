@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <bit>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -42,14 +43,15 @@ class Progression : public std::enable_shared_from_this<Progression> {
   Best best() const;
 
   // Has background threads send a pending request, unless this process has done so already or the
-  // compiler's cache answers it. Never waits for the compiler, which must outlive those threads.
+  // compiler's cache has that stage or a better one. Never waits for the compiler, which must
+  // outlive those threads.
   void request(int stage, Compiler& compiler);
 
   // False if a request, sent or not, is still pending at the deadline.
   bool wait(Deadline deadline) const;
 
   int jobs_sent() const { return jobs_sent_; }
-  int cache_hits() const { return cache_hits_; }
+  int cache_hits() const { return std::popcount(cached_stages_.load()); }
   int jobs_failed() const { return jobs_failed_; }
 
  private:
@@ -74,7 +76,7 @@ class Progression : public std::enable_shared_from_this<Progression> {
   std::atomic<uint32_t> pending_;
   std::array<std::atomic<int64_t>, kStageCount> requested_in_{-1, -1, -1};  // Fork generations.
   std::atomic<int> jobs_sent_{0};
-  std::atomic<int> cache_hits_{0};
+  std::atomic<unsigned> cached_stages_{0};  // A bit for each, since two threads may find one.
   std::atomic<int> jobs_failed_{0};
 };
 

@@ -176,6 +176,12 @@ def test_a_second_run_needs_no_compiler(tmp_path):
     assert output_of(tmp_path, ONE_RUN, env=env | {"CC": "/no/such/compiler"}) == CACHED
 
 
+def test_a_second_run_starts_at_the_best_stage_that_was_kept(tmp_path):
+    env = {"FARCALL_CACHE_DIR": str(tmp_path)}
+    output_of(tmp_path, ONE_RUN + "    f.wait_until_compiled()\n", env=env)
+    assert output_of(tmp_path, ONE_RUN, env=env) == "2 0 1"
+
+
 def test_a_cache_that_is_of_no_use_is_named_and_costs_only_speed(tmp_path):
     finished = run_program(tmp_path, ONE_RUN, env={"FARCALL_CACHE_DIR": UNUSABLE})
     assert finished.stdout.strip() == COMPILED

@@ -144,6 +144,7 @@ def settings(body: str) -> Iterator[Setting]:
 
 
 def disagreements(body: str, folder: Path) -> list[str]:
+    torch.backends.mkldnn.enabled = False  # Its gelu(inf) is NaN on some CPUs, unlike torch's own.
     function = define(body, folder)
     script = rpc.script(function)
     found = []

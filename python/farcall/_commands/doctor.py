@@ -85,7 +85,9 @@ def _interface() -> Finding:
 
 def _try(*words: str) -> tuple[str, str]:
     """What a trial has printed, and logged. It has a process of its own, which may crash."""
-    with tempfile.TemporaryDirectory(prefix="farcall-doctor-") as folder:
+    with tempfile.TemporaryDirectory(
+        prefix="farcall-doctor-", ignore_cleanup_errors=True
+    ) as folder:
         ours = {name for name in os.environ if name.startswith(("FARCALL_", "TP_SOCKET_"))}
         env = {name: text for name, text in os.environ.items() if name not in ours} | {
             "FARCALL_SECRET": secrets.token_hex(),
