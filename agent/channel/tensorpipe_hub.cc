@@ -6,6 +6,7 @@
 #include <tensorpipe/core/listener.h>
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "farcall/agent/channel/pipe_end.h"
 #include "farcall/agent/channel/tensorpipe_transport.h"
@@ -21,12 +22,9 @@ constexpr int kParallelLanes = 2;
 class PipeChannel final : public TensorChannel {
  public:
   // `closed` runs on the loop.
-  PipeChannel(std::shared_ptr<EventLoop> loop, std::shared_ptr<PipeEnd> end, Task closed = {})
+  PipeChannel(std::shared_ptr<EventLoop> loop, std::shared_ptr<PipeEnd> end, Task closed)
       : loop_(std::move(loop)), end_(std::move(end)), closed_(std::move(closed)) {}
-  ~PipeChannel() override {
-    loop_->post([end = end_] { end->fail("the link is closed"); });
-    if (closed_) loop_->post(closed_);
-  }
+  ~PipeChannel() override { loop_->post(closed_); }
 
   Channel kind() const override { return Channel::kTensorPipe; }
 
@@ -77,14 +75,13 @@ class TensorPipeHub::State {
       pipe->write(std::move(introduction), [](const tp::Error&) {});  // Reads fail too, then.
       return pipe;
     };
-    return std::make_unique<PipeChannel>(loop_,
-                                         std::make_shared<PipeEnd>(loop_, open, std::move(wake)));
+    return channel_over(std::make_shared<PipeEnd>(loop_, open, std::move(wake)), [] {});
   }
 
   std::unique_ptr<TensorChannel> serving_channel(int peer, uint64_t token, Task wake) {
     const auto end = std::make_shared<PipeEnd>(loop_, nullptr, std::move(wake));
     serving_ends_[std::to_string(token)] = {std::to_string(peer), end};
-    return std::make_unique<PipeChannel>(loop_, end, [this, token] {
+    return channel_over(end, [this, token] {
       serving_ends_.erase(std::to_string(token));
       close_orphans();
     });
@@ -104,6 +101,7 @@ class TensorPipeHub::State {
   }
 
   void close() {
+    for (const auto& end : std::exchange(ends_, {})) end->fail(kClosed);
     if (context_) context_->join();
     unintroduced_.clear();
     listener_.reset();
@@ -112,6 +110,17 @@ class TensorPipeHub::State {
   }
 
  private:
+  static constexpr const char* kClosed = "the link is closed";
+
+  std::unique_ptr<TensorChannel> channel_over(const std::shared_ptr<PipeEnd>& end, Task closed) {
+    ends_.insert(end);
+    return std::make_unique<PipeChannel>(loop_, end, [this, end, closed = std::move(closed)] {
+      end->fail(kClosed);
+      ends_.erase(end);
+      closed();
+    });
+  }
+
   void start() {
     if (context_) return;
     lanes_.clear();
@@ -182,6 +191,8 @@ class TensorPipeHub::State {
   std::vector<std::shared_ptr<LaneTransport>> lanes_;
   std::unique_ptr<tp::Context> context_;
   std::shared_ptr<tp::Listener> listener_;
+  // Of all channels, so that no pipe outlives close(), whichever thread drops its channel.
+  std::unordered_set<std::shared_ptr<PipeEnd>> ends_;
   std::unordered_map<std::string, ServingEnd> serving_ends_;  // By token.
   std::vector<std::shared_ptr<tp::Pipe>> unintroduced_;
 };
